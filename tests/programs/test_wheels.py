@@ -3,6 +3,7 @@
 import os
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from packaging.tags import sys_tags
@@ -45,15 +46,30 @@ def wheel(folder, *flags):
     return run(*FMHAGEN, "wheel", *flags, "-o", folder).stdout.strip()
 
 
+def with_no_compiler(folder, *selection):
+    """Installs a kernel wheel and the shims, and returns the environment that has only them."""
+    kernels = wheel(folder, *selection)
+    names = "flash_attn", "flash_attn_interface", "flash_mla"
+    shims = run(*FMHAGEN, "shim", *names, "-o", folder).stdout.splitlines()
+    site = folder / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, kernels, *shims)
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return {"PATH": "", "CXX": "", "PYTHONPATH": path, "FMHAGEN_CACHE": folder / "empty"}
+
+
+@pytest.mark.gpu
+def test_transformers_trains_and_generates_through_the_shims(tmp_path):
+    selection = "--targets", "native", "--optdim", "64", "--where", "dtype == 'bf16'"
+    bare = with_no_compiler(tmp_path, *selection)
+    output = run(sys.executable, Path(__file__).with_name("flash_llama.py"), env=bare).stdout
+    print(output)
+    assert output.count("passed") == 2
+
+
 def test_an_unedited_program_runs_with_no_compiler(tmp_path, need_tool):
     need_tool("nvcc")
     both = "dtype == 'fp32' or (dtype == 'fp16' and target == 'sm80' and hdim == 32)"
-    kernels = wheel(tmp_path, "--targets", "cpu,sm80", "--api", "fwd,bwd", "--where", both)
-    names = "flash_attn", "flash_attn_interface", "flash_mla"
-    shims = run(*FMHAGEN, "shim", *names, "-o", tmp_path).stdout.splitlines()
-    site = tmp_path / "site"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, kernels, *shims)
-    bare = {"PATH": "", "CXX": "", "PYTHONPATH": site, "FMHAGEN_CACHE": tmp_path / "empty"}
+    bare = with_no_compiler(tmp_path, "--targets", "cpu,sm80", "--api", "fwd,bwd", "--where", both)
     output = run(sys.executable, "-c", PROGRAM, env=bare).stdout
     assert "flash_attn.ops.triton.layer_norm is not attention" in output
     assert "fwd_cpu_fp16 could not be built" in output and "libfmhagen_cpu.so, built for" in output

@@ -2,6 +2,7 @@
 
     python -m tests.programs.upstream tests/test_flash_attn.py --cases 1500
     python -m tests.programs.upstream hopper/test_flash_attn.py --cases 1500
+    python -m tests.programs.upstream hopper/test_flash_attn.py --cases 10 --only race_condition
 
 The files have a million cases, which pytest would take minutes to collect, so this draws from their
 `parametrize` marks. On a GPU they run unedited. With `--cpu`, the word "cuda" in them is replaced.
@@ -24,6 +25,8 @@ from tests.flash_attn_sdist import source_tree
 
 _DRAWS = 1000  # for one case that is short enough
 _AS_A_HOPPER_GPU = (9, 0)
+# These repeat a call up to a thousand times, beside 70 GB of ballast, so they run only if named.
+_NEEDS_A_WHOLE_GPU = "race_condition"
 
 
 def load(file, on_cpu):
@@ -78,8 +81,8 @@ def main(file, cases, seed, longest, only, cpu):
     chance, counts = random.Random(seed), Counter()
     # That test reads the schemas of the original's compiled operators, which are not an interface.
     tests = [t for t in load(file, cpu) if t.__name__ != "test_flash3_bw_compatibility"]
-    if cpu:  # these repeat a call thousands of times, beside tens of gigabytes of ballast
-        tests = [t for t in tests if "race_condition" not in t.__name__]
+    if only != _NEEDS_A_WHOLE_GPU:
+        tests = [t for t in tests if not t.__name__.endswith(_NEEDS_A_WHOLE_GPU)]
     tests = [t for t in tests if t.__name__.endswith(only) and draw(t, chance, longest)]
     for test in islice(cycle(tests), cases):
         counts[test.__name__, outcome(test, draw(test, chance, longest))] += 1
