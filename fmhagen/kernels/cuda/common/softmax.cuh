@@ -3,9 +3,7 @@
 // It rescales lazily, as FlashAttention-4 does: the row max that weights are measured from may lag
 // behind the true one, so that most blocks leave the output accumulator alone. The price is that a
 // row's largest weight is no longer exactly 1, and its rounding to 16 bits shows if it dominates
-// the row. So step() lags only behind weights that are small beside the row sum. speculative_step()
-// lags as far as the dtype's range allows, because finding each block's maximum costs its kernel a
-// tenth.
+// the row. So step() lags only behind weights that are small beside the row sum.
 #pragma once
 
 #include <float.h>
@@ -79,32 +77,6 @@ class OnlineSoftmax {
     add(to_weights(scores, scale_log2));
   }
 
-  // step() and the rounding to 16 bits, for kernels with registers for both scores and weights.
-  // Once every row has a max it skips the search for the block's own, and sees from the block's
-  // sums whether a weight came out too large. If one did, it updates the row max, calls `rescale`
-  // and computes the weights again.
-  template <class T, int Columns, class Rescale>
-  FMHAGEN_DEVICE void speculative_step(Fragment<Columns>& scores, PackedFragment<Columns>& weights,
-                                       float scale_log2, Rescale rescale) {
-    constexpr float kLargestWeight = kIsBf16<T> ? kLargestBf16Weight : kLargestFp16Weight;
-#pragma unroll 1
-    for (bool speculates = all_rows_have_max_;; speculates = false) {
-      if (!speculates) {
-        pin(scores);
-        update_max</*kMayLag=*/false>(scores, scale_log2);
-        rescale();
-        all_rows_have_max_ = __all_sync(kWholeWarp, fminf(row_max_[0], row_max_[1]) > -FLT_MAX);
-      }
-      Fragment<Columns> values = scores;
-      const RowValues sums = to_weights(values, scale_log2);
-      weights.template pack<T>(values);
-      pin(weights);
-      if (!__any_sync(kWholeWarp, sums.at[0] + sums.at[1] > kLargestWeight) || !speculates) {
-        return add(sums);
-      }
-    }
-  }
-
   // step() for weights that will be rounded to e4m3. Each block's largest is 256, whatever came
   // before, so that a block far below the row max does not round to zero. The row max therefore
   // falls too, as far as leaves the row sum well inside fp32's range.
@@ -151,11 +123,8 @@ class OnlineSoftmax {
     return {{rows[0].out_scale(), rows[1].out_scale()}, {rows[0].lse(), rows[1].lse()}};
   }
 
- private:
+ protected:
   static constexpr bool kNatural = kUnits == ScoreUnits::natural;
-  static constexpr float kLargestFp16Weight = 0x1p15f;
-  // bf16 has fp32's range, most of which is left for the values.
-  static constexpr float kLargestBf16Weight = 0x1p32f;
   static constexpr float kLongestLagLog2 = 6.0f;
 
   struct RowValues {
@@ -213,7 +182,6 @@ class OnlineSoftmax {
   float row_max_[kThreadRows] = {-FLT_MAX, -FLT_MAX};
   float row_sum_[kThreadRows] = {0.0f, 0.0f};  // over this thread's columns only
   float correction_[kThreadRows] = {1.0f, 1.0f};
-  bool all_rows_have_max_ = false;  // of the whole warp
 };
 
 }  // namespace fmhagen::cuda

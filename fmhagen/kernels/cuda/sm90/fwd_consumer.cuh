@@ -52,7 +52,7 @@ class FwdConsumer {
   using Scores = Fragment<Config::kBlockKeys>;
   using Output = Fragment<Config::kHeadDimV>;
   static constexpr int kBlockKeys = Config::kBlockKeys;
-  using Softmax = typename Config::Scoring::Softmax;
+  using Softmax = typename Products::Softmax;
   using Walk = BlockWalk<kBlockKeys>;
   static constexpr bool kHasLists = FwdShared<Config>::kHasLists;
 

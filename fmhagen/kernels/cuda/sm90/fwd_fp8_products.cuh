@@ -15,13 +15,13 @@ template <class Config>
 class FwdFp8Products {
   using Scores = Fragment<Config::kBlockKeys>;
   using Output = Fragment<Config::kHeadDimV>;
-  using Softmax = typename Config::Scoring::Softmax;
   // Where a block's sum has no registers of its own, it borrows those of the scores. It is then
   // taken in slices of their width, one after the other and ahead of the next q.k.
   static constexpr bool kBorrows = Config::kBorrowsScores;
   static_assert(!kBorrows || Config::kHeadDimV % Config::kBlockKeys == 0);
 
  public:
+  using Softmax = typename Config::Scoring::Softmax;
   static constexpr bool kTakesTurns = !kBorrows && Config::kGroups < 4;
 
   FMHAGEN_DEVICE FwdFp8Products(const FwdParams<Config>& params, const QueryTile& tile, Output& out,

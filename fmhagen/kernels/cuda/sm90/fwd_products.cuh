@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/sm90/fwd_shared.cuh"
+#include "cuda/sm90/speculative_softmax.cuh"
 
 namespace fmhagen::cuda::sm90 {
 
@@ -11,9 +12,9 @@ class FwdProducts {
   using T = typename Config::Element;
   using Scores = Fragment<Config::kBlockKeys>;
   using Output = Fragment<Config::kHeadDimV>;
-  using Softmax = typename Config::Scoring::Softmax;
 
  public:
+  using Softmax = SpeculativeSoftmax<T, Config::Scoring::kUnits>;
   // Whether the groups should issue their products in turns. Four spread out by themselves.
   static constexpr bool kTakesTurns = Config::kGroups < 4;
 
@@ -31,7 +32,7 @@ class FwdProducts {
 
   template <class Place>
   FMHAGEN_DEVICE void to_weights(Scores& scores, Place place) {
-    softmax_.template speculative_step<T>(scores, weights_, scoring_.scale_log2(), [&] {
+    softmax_.step(scores, weights_, scoring_.scale_log2(), [&] {
       if (started_) softmax_.rescale(out_);
     });
     scoring_.drop(weights_, place());
