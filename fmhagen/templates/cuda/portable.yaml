@@ -14,7 +14,9 @@ x-variants: &variants
       small: budget < medium_smem_limit
 
 x-left-by-wgmma: &left-by-wgmma
-  where: target != 'sm90' or force_fallback or hdim > 256 or (api == 'bwd' and (extras or has_mods))
+  where: >-
+    target != 'sm90' or force_fallback or (api == 'bwd' and hdim > 256)
+    or ((api == 'bwd' or hdim > 256) and (extras or has_mods))
 
 # Shared memory holds rows in panels of 64 two-byte columns.
 x-row-bytes: &row-bytes

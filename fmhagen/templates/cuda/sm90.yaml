@@ -42,6 +42,7 @@ apis:
                     - [128, 128, 3, 64, 4, 0]
                     - [192, 128, 3, 64, 2, 0]
                     - [256, 256, 2, 64, 2, 0]
+                    - [512, 512, 2, 32, 2, 0]
                 - values:
                     - [64, 64, 2, 128, 4, 0]
                     - [128, 128, 2, 128, 2, 0]
@@ -49,7 +50,9 @@ apis:
             - *row-bytes
             - let:
                 bm: 64 * groups
-                operand_bytes: bm * qk_bytes + stages * bn * (qk_bytes + v_bytes) + 2048
+                slice_v: min(hdim_v, 256)  # the columns of the output that one launch makes
+                operand_bytes: >-
+                  bm * qk_bytes + stages * bn * (qk_bytes + 128 * ceil_div(slice_v, 64)) + 2048
                 staged: operand_bytes + bm * qk_bytes <= smem_limit
                 smem: operand_bytes + (bm * qk_bytes if staged else 0)
             - ensure: smem <= smem_limit

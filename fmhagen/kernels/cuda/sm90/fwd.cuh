@@ -67,7 +67,7 @@ Status encode_query_maps(FwdParams<Config>& params) {
 }
 
 template <class Config>
-Status run_fwd(const fmhagen_fwd_args& args) {
+Status launch_fwd(const fmhagen_fwd_args& args) {
   using Shared = FwdShared<Config>;
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
   const fmhagen_shape& shape = args.shape;
@@ -103,6 +103,20 @@ Status run_fwd(const fmhagen_fwd_args& args) {
   FMHAGEN_TRY(run_setup(setup, args.device));
   const Grid grid = {schedule.blocks(), (Config::kGroups + 1) * kGroupThreads, sizeof(Shared)};
   return launch<fwd_kernel<Config>>(grid, args.device, params);
+}
+
+// An output that is wider than a thread's registers is made in slices, each with its own q.k.
+template <class Config>
+Status run_fwd(fmhagen_fwd_args args) {
+  for (int left = args.shape.hdim_v;; left -= Config::kHeadDimV) {
+    args.shape.hdim_v = lesser(left, int{Config::kHeadDimV});
+    FMHAGEN_TRY(launch_fwd<Config>(args));
+    if (left <= Config::kHeadDimV) return {};
+    for (fmhagen_tensor* tensor : {&args.v, &args.out}) {
+      if (tensor->data)
+        tensor->data = static_cast<typename Config::Element*>(tensor->data) + Config::kHeadDimV;
+    }
+  }
 }
 
 }  // namespace fmhagen::cuda::sm90
