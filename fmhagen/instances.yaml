@@ -17,6 +17,7 @@ libraries:
       - templates/attention.yaml
       - templates/cpu/*.yaml
       - templates/cuda/library*.yaml
+      - templates/cuda/short.yaml
       - templates/cuda/sm90*.yaml
       - templates/cuda/serving*.yaml
       - templates/cuda/portable*.yaml

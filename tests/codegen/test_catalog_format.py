@@ -151,3 +151,11 @@ def test_added_rows_come_first(project, entry, expected):
 def test_rows_for_no_table_name_the_tables(project):
     project.edit("    serves:\n", "    add_rows: [{rows: [hdim], values: [[1]]}]\n    serves:\n")
     assert "the family's tables: [hdim, tile]" in project.refuses("-l")
+
+
+def test_a_family_that_yields_takes_no_call_from_added_rows():
+    call = {"device": "cuda", "arch": 80, "dtype": "bf16", "hdim": 64, "hdim_v": 64}
+    call |= {"seqlen_q": 49, "seqlen_k": 49, "bias": "none"}
+    config = ROOT / "tests" / "releases" / "catalogs" / "add_rows.yaml"
+    plans = [make_plan(Selection(*each, targets=("sm80",))) for each in ((), (config,))]
+    assert [plan.serving("fwd", call).family.name for plan in plans] == ["short", "portable"]

@@ -54,6 +54,32 @@ def test_causal_rows_before_the_first_key_give_zeros(memory, deterministic):
 
 
 @everywhere
+@pytest.mark.bounds
+@pytest.mark.parametrize("rows_k", [49, 77, 128])
+@pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (20, 5)], ids=str)
+def test_dq_is_whole_where_one_tile_holds_all_the_keys(memory, rows_k, window):
+    """Such a tile writes dq itself, and visits only the queries that see a key."""
+    for rows_q, top_left in (60, False), (1100, False), (1100, True):
+        case = Backward(
+            lengths_q=(rows_q, 3, rows_q), lengths_k=(rows_k, 0, 9), packed=True, heads_kv=1,
+            window=window, top_left=top_left,
+        )  # fmt: skip
+        assert case.faults(memory) == []
+
+
+@everywhere
+@pytest.mark.parametrize("key", [0, 150, 299])
+def test_a_key_that_takes_all_the_weight_passes_its_value_on_unchanged(memory, key):
+    q, k, v = (memory.randn(1, 300, 2, 64, dtype=BF16) for _ in range(3))
+    q[..., 1:] *= 0.05
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, key, :, 0] = 20
+    v.copy_(v.sign() * (1.5 + v.abs() / 16))  # where a relative error soonest changes a bit
+    out, _ = entry.attend(q, k, v)
+    assert torch.equal(out, v[:, key, None].expand_as(out))
+
+
+@everywhere
 @pytest.mark.parametrize("kind", ["mask", "bias"])
 def test_a_row_that_is_wholly_hidden_gives_zeros(memory, kind):
     q, k, v = (memory.randn(1, 150, 2, 64, dtype=BF16) for _ in range(3))

@@ -69,6 +69,14 @@ def test_values_in_hidden_blocks_are_never_read(site, argument):
     assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
 
 
+def test_queries_whose_only_block_is_hidden_get_a_gradient_of_zero(site, assert_accurate):
+    dense = torch.ones(BATCH, HEADS, 500, 100, device=site["device"]) > 0
+    dense[:, 0, BLOCK : 3 * BLOCK] = False
+    check(
+        assert_accurate, qkv(site, 500, 100), dense, mask_mod=fmhagen.BlockList(dense, *dense.shape)
+    )
+
+
 def test_a_block_list_is_a_snapshot_that_serves_many_calls(site, assert_accurate):
     ids = cases.documents(500, site, 200)
     dense = torch_flex.create_mask(cases.same_document(ids), BATCH, 1, 500, 500, site["device"])

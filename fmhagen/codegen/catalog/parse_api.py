@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ API_KEYS = (
 FAMILY_KEYS = (
     *("space", "name", "template", "serves", "supports", "priority", "targets"),
     *("companions", "standalone", "build", "add_rows", "tuning", "fragments", "file"),
-    "candidates",
+    *("candidates", "yields_to_added_rows"),
 )
 FORMER_FAMILY_KEYS = ("space", "name", "serves", "supports", "targets")
 DISPATCHER_KEYS = ("name", "template", "includes", "prepare", "build")
@@ -157,6 +158,10 @@ def _parse_api(
         identifier(key, family.at): _parse_family(name, key, family, rules.get(key), calls, context)
         for key, family in nodes.items()
     }
+    has_added_rows = any(family["add_rows"] for family in nodes.values())
+    for key, family in nodes.items():
+        if family["yields_to_added_rows"].flag() and has_added_rows and not family["add_rows"]:
+            families[key] = replace(families[key], priority=literal(-1, family.at))
     filter_order = tuple(part.choice("family", families) for part in node["filter_order"])
     dispatcher = _parse_dispatcher(name, node["dispatcher"], args, context)
     return Api(name, args, call, features, families, dispatcher, filter_order)

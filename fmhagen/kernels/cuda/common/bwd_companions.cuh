@@ -19,6 +19,23 @@ FMHAGEN_DEVICE void clear_uncovered_gradients(const fmhagen_bwd_args& args) {
                      });
 }
 
+// A tile that holds all the keys writes dq itself, but only in the blocks that it visits.
+FMHAGEN_DEVICE void clear_keyless_dq(const fmhagen_bwd_args& args, const GridTile& tile) {
+  const int keys = key_rows(args.shape, tile.sequence).length;
+  const Window window = Window::make(tile.rows.length, keys, args.scores);
+  const bool is_hidden = args.block_states.data && keys > 0 &&
+                         block_state(args.block_states, tile.sequence, tile.head,
+                                     tile.first / kMaskBlock, 0) == BlockState::hidden;
+  const int first = tile.first + warp_index() * kFragmentRows;
+  const int end = lesser(first + kFragmentRows, tile.rows.length);
+  // The queries that see a key are consecutive.
+  if (!is_hidden && !window.keys_of(first).empty() && !window.keys_of(end - 1).empty()) return;
+#pragma unroll 1
+  for (int query = first; query < end; ++query) {
+    zero_row(args.dq, tile.rows.start + query, tile.head, args.shape.hdim, tile.rows.batch);
+  }
+}
+
 template <class T>
 FMHAGEN_DEVICE float add_dot(float sum, const uint4& a, const uint4& b) {
   const auto add_pair = [&](uint32_t first, uint32_t second) {
@@ -104,6 +121,9 @@ static __global__ void __launch_bounds__(QueryTiles::kThreads)
   const int vectors = rows * scratch.dq_columns * sizeof(float) / sizeof(float4);
   for (int i = threadIdx.x; i < vectors; i += params.kThreads) sums[i] = float4{};
   write_row_terms<T>(params, tile, first_row);
+  if (!scratch.sums_dq() && params.args.shape.seqlen_k <= kMaskBlock) {
+    clear_keyless_dq(params.args, tile);
+  }
 }
 
 template <class T>
@@ -144,9 +164,10 @@ static Status prepare_backward(const fmhagen_bwd_args& args, const BackwardScrat
   return write_sink_gradient(params);
 }
 
-// Writes dq: the sums times the scale.
+// Writes dq, if it has sums: those times the scale.
 template <class T>
 static Status finish_backward(const fmhagen_bwd_args& args, const BackwardScratch& scratch) {
+  if (!scratch.sums_dq()) return {};
   const QueryTiles params(args, scratch);
   const Grid grid{params.grid.blocks(), params.kThreads};
   return launch<finish_backward_kernel<T>>(grid, args.device, params);

@@ -12,6 +12,7 @@ namespace fmhagen::cuda {
 // dq is summed in fp32, in blocks of 64 queries by 64 columns; the blocks of one run of queries are
 // adjacent. A block is [16 rows: 4][8 columns: 8][lane: 32][the lane's 4 values], so a fragment is
 // added in whole vectors. Before sm90 there is no vector atomic, and the last two axes are swapped.
+// There are no sums where one tile holds all of a sequence's keys, or where dq has its own kernel.
 struct BackwardScratch {
   static constexpr int kPaddedRows = 128;
   static constexpr int kBlockRows = 64;
@@ -54,6 +55,8 @@ struct BackwardScratch {
   static int64_t padded_rows(const fmhagen_shape& shape) {
     return padded_head_rows(shape) * shape.heads * (shape.cu_seqlens_q ? 1 : shape.batch);
   }
+
+  FMHAGEN_INLINE bool sums_dq() const { return dq_columns > 0; }
 
   template <class Lse>
   FMHAGEN_DEVICE Lse* lse() const {

@@ -20,8 +20,9 @@ FMHAGEN_DEVICE void for_uncovered_rows(const void* cu_seqlens, int batch, int to
   }
 }
 
-FMHAGEN_DEVICE void zero_row(const fmhagen_tensor& tensor, int row, int head, int dim) {
-  uint4* vectors = reinterpret_cast<uint4*>(Rows{0, row, 1}.in<uint16_t>(tensor, head));
+FMHAGEN_DEVICE void zero_row(const fmhagen_tensor& tensor, int row, int head, int dim,
+                             int batch = 0) {
+  uint4* vectors = reinterpret_cast<uint4*>(Rows{batch, row, 1}.in<uint16_t>(tensor, head));
 #pragma unroll 1
   for (int i = lane_index(); i < dim / kVectorElements; i += kWarpSize) vectors[i] = uint4{};
 }

@@ -21,7 +21,8 @@ namespace fmhagen::cuda::portable {
 
 // Config gives Element, Scoring, the tile's kHeadDim, kHeadDimV, kBlockQueries and kBlockKeys,
 // kWarps, kStages (1 or 2 buffers each for q and dout), kRounds (in which the warps work through a
-// tile of scores; more need fewer registers) and kResidentBlocks.
+// tile of scores; more need fewer registers), kResidentBlocks and kHoldsAllKeys (no sequence has
+// more keys than a tile, so dq needs no sums).
 template <class Config>
 struct Backward {
   using T = typename Config::Element;
@@ -110,8 +111,10 @@ struct Backward {
     if (!walk.steps.empty()) accumulate(walk, blocks.begin * kBlockQueries);
     if (params.split.parts > 1 && !combine_parts()) return;
     const fmhagen_bwd_args& args = params.args;
-    write<DkGrid>(args.dk, args.shape.hdim, dk, args.scores.scale);
-    write<DvGrid>(args.dv, args.shape.hdim_v, dv, params.scoring.dropout_gain());
+    write<DkGrid>(args.dk, tile.rows, tile.head, tile.first, args.shape.hdim, dk,
+                  args.scores.scale);
+    write<DvGrid>(args.dv, tile.rows, tile.head, tile.first, args.shape.hdim_v, dv,
+                  params.scoring.dropout_gain());
   }
 
   // Queries are taken from the last to the first. Under a causal mask all tiles of keys then start
@@ -265,6 +268,10 @@ struct Backward {
     multiply<T, kBlockKeys>(
         dq, left_operand<Depth::along_rows>(shared.gradients, row),
         right_operand<Depth::down_columns, DqGrid::kInterleavedStride>(shared.k, column));
+    if constexpr (Config::kHoldsAllKeys) {
+      return write<DqGrid>(params.args.dq, queries, step.head, step.query, params.args.shape.hdim,
+                           dq, params.args.scores.scale);
+    }
     const int64_t first = scratch_row(step) + row;
 #pragma unroll
     for (int s = 0; s < DqGrid::kSlices; ++s) {
@@ -286,16 +293,16 @@ struct Backward {
   }
 
   template <class Grid>
-  FMHAGEN_DEVICE void write(const fmhagen_tensor& tensor, int dim, typename Grid::Part& sums,
-                            float factor) const {
+  FMHAGEN_DEVICE void write(const fmhagen_tensor& tensor, const Rows& rows, int head, int first_row,
+                            int dim, typename Grid::Part& sums, float factor) const {
     const int column = Grid::first_interleaved_column(warp);
-    T* first = tile.rows.in<T>(tensor, tile.head) + column;
+    T* first = rows.in<T>(tensor, head) + column;
 #pragma unroll
     for (int s = 0; s < Grid::kSlices; ++s) {
-      const int key = tile.first + Grid::first_row(warp) + s * kFragmentRows;
+      const int row = first_row + Grid::first_row(warp) + s * kFragmentRows;
       sums[s].scale_rows({factor, factor});
-      store_rows<Grid::kInterleavedStride>(first + key * tensor.seq_stride, tensor.seq_stride,
-                                           window.keys - key, dim - column, sums[s]);
+      store_rows<Grid::kInterleavedStride>(first + row * tensor.seq_stride, tensor.seq_stride,
+                                           rows.length - row, dim - column, sums[s]);
     }
   }
 };
@@ -344,8 +351,8 @@ Status backward(const fmhagen_bwd_args& args, PrepareBackward prepare, FinishBac
   const int64_t semaphores =
       args.deterministic ? BackwardScratch::padded_rows(shape) / Kernel::kBlockQueries : 0;
 
-  const auto scratch = BackwardScratch::take<Scoring::kUnits>(workspace, shape, Kernel::kHeadDim,
-                                                              teams + semaphores + 1);
+  const auto scratch = BackwardScratch::take<Scoring::kUnits>(
+      workspace, shape, Config::kHoldsAllKeys ? 0 : Kernel::kHeadDim, teams + semaphores + 1);
   float* partial_sums = workspace.take<float>(teams * split.parts * Kernel::Partials::kFloats);
   FMHAGEN_TRY(workspace.status());
 

@@ -123,8 +123,9 @@ Status run_bwd(const fmhagen_bwd_args& args, PrepareBackward prepare, FinishBack
   keys.split = split_heads(args, tiles, kFused, device);
   const int64_t teams = keys.split.parts > 1 ? tiles * Shared::kConsumerWarps : 0;
   Workspace workspace(args.workspace);
+  const bool sums_dq = kFused && args.shape.seqlen_k > Shared::kTileRows;
   keys.scratch = BackwardScratch::take<Scoring::kUnits>(
-      workspace, args.shape, kFused ? Keys::kHeadDim : 0, kPartialCounters + teams);
+      workspace, args.shape, sums_dq ? Keys::kHeadDim : 0, kPartialCounters + teams);
   keys.partial_sums = workspace.take<float>(teams * keys.split.parts * Shared::Partials::kFloats);
   keys.partial_counters = keys.scratch.counters + kPartialCounters;
   BwdParams<Scoring> queries = keys;

@@ -19,8 +19,7 @@ class LateDq {
   FMHAGEN_DEVICE void open_tile() {
     const fmhagen_shape& shape = steps_.params.args.shape;
     const Rows queries = query_rows(shape, steps_.sequence);
-    first_row_ = steps_.params.scratch.first_row(shape, queries, steps_.sequence, 0) +
-                 query_offset() + steps_.warp % kGroupWarps * kFragmentRows;
+    first_row_ = steps_.params.scratch.first_row(shape, queries, steps_.sequence, 0);
   }
 
   FMHAGEN_DEVICE void hand_over(const typename Steps::Rounded& gradients) {
@@ -42,9 +41,11 @@ class LateDq {
     commit_products();
   }
 
-  FMHAGEN_DEVICE void add(const Fragment<kGroupRows>& dq) {
+  FMHAGEN_DEVICE void add(Fragment<kGroupRows>& dq) {
+    const BackwardScratch& scratch = steps_.params.scratch;
     shared_.handover_ring.release_as_warp(steps_.step - 1);
-    float* sums = steps_.params.scratch.dq_at(row_, column());
+    if (!scratch.sums_dq()) return write(dq);
+    float* sums = scratch.dq_at(first_row_ + head_ * scratch.head_rows + query_, column());
     auto& stage = shared_.dq[steps_.warp];
     const auto fill = [&] {
 #pragma unroll
@@ -58,8 +59,9 @@ class LateDq {
 
   // Notes where the current step's dq belongs.
   FMHAGEN_DEVICE void remember_rows() {
-    row_ =
-        first_row_ + steps_.head * steps_.params.scratch.head_rows + steps_.block * Config::kBlock;
+    head_ = steps_.head;
+    query_ =
+        steps_.block * Config::kBlock + query_offset() + steps_.warp % kGroupWarps * kFragmentRows;
   }
 
  private:
@@ -69,10 +71,22 @@ class LateDq {
   FMHAGEN_DEVICE int query_offset() const { return kSplitsQueries ? share() : 0; }
   FMHAGEN_DEVICE int column() const { return kSplitsQueries ? 0 : share(); }
 
+  // Where the tile holds all the keys, its share is the whole of dq.
+  FMHAGEN_DEVICE void write(Fragment<kGroupRows>& dq) const {
+    const fmhagen_bwd_args& args = steps_.params.args;
+    const Rows queries = query_rows(args.shape, steps_.sequence);
+    dq.scale_rows({args.scores.scale, args.scores.scale});
+    store_rows(queries.in<typename Config::Element>(args.dq, head_) + query_ * args.dq.seq_stride +
+                   column(),
+               args.dq.seq_stride, queries.length - query_, args.shape.hdim - column(), dq);
+    __syncwarp();
+  }
+
   Steps& steps_;
   typename Steps::Shared& shared_;
   int64_t first_row_;
-  int64_t row_;
+  int head_;
+  int query_;  // the warp's first
 };
 
 // Pass::fused and Pass::keys.
