@@ -22,7 +22,7 @@ _MEGABYTE = 2**20
 _FMHAGEN = (sys.executable, "-m", "fmhagen")
 # Packing and causal masks are run-time arguments, so these instances cover both.
 _HOPPER = ("--targets", "sm90", "--api", "fwd,bwd,fwd_splitkv", "--optdim", "64,128,256")
-_BF16 = ("--where", "dtype == 'bf16' and family not in ['cuda_fp8', 'sm90_fp8']")
+_BF16 = ("--where", "dtype == 'bf16' and family not in ['cuda_fp8', 'sm90_fp8', 'sm90_fp8_cache']")
 # Softcap, bias, ALiBi and dropout, which the build of FlashAttention-3 that we compare with lacks.
 _FEATURES = ("_softcap", "_all", "_additive", "_extras")
 _FIRST_CALLS = """

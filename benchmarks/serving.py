@@ -144,6 +144,14 @@ def paged(shape: Shape, page_size: int, uneven: bool = False, peer: str = OURS) 
     return partial(fmhagen.attention_kvcache, *inputs, lengths, block_table=table, causal=True)
 
 
+def over_fp8_pages(shape: Shape) -> Call:
+    lengths = shape.lengths()
+    table, pages = shuffled_pages(lengths, 16)
+    caches = (shape.cache(pages, 16).to(torch.float8_e4m3fn) for _ in "kv")
+    inputs = shape.query(), *caches, lengths
+    return partial(fmhagen.attention_kvcache, *inputs, block_table=table, causal=True)
+
+
 def uncached(shape: Shape) -> Call:
     k, v = (shape.cache(shape.batch, shape.length) for _ in "kv")
     return partial(fmhagen.attention, shape.query(), k, v, causal=True)
@@ -187,6 +195,8 @@ SUITES = [
         {OURS: partial(_pages_of_64, uneven=True), "even": _pages_of_64},
     ),
     _suite("prefill", PREFILL, {OURS: _pages_of_16, "attention": uncached} | _PAGED),
+    _suite("prefill_fp8_cache", PREFILL, {OURS: over_fp8_pages, "bf16_cache": _pages_of_16}),
+    _suite("decode_fp8_cache", DECODE, {OURS: over_fp8_pages, "bf16_cache": _pages_of_16}),
     _suite("mla", MLA, _LATENT),
     _suite("mla_irregular", IRREGULAR_MLA, _LATENT),
     _suite("mla_paged", MLA, {OURS: _pages_of_16, "pages_of_64": _pages_of_64}),

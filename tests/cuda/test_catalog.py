@@ -104,7 +104,7 @@ def test_force_fallback_leaves_sm90_the_families_of_sm100():
     assert families(plan_for("sm90", "force_fallback")) == families(plan_for("sm100"))
     assert families(plan_for("sm90")) - families(plan_for("sm100")) == {
         (api, "sm90") for api in ("fwd", "bwd", "fwd_splitkv", "mla_decode", "mla_sparse")
-    } | {("fwd", "sm90_fp8"), ("fwd_splitkv", "sm90_fp8")}
+    } | {("fwd", "sm90_fp8"), ("fwd_splitkv", "sm90_fp8"), ("fwd_splitkv", "sm90_fp8_cache")}
 
 
 @pytest.mark.parametrize("target", ["sm90", "sm120"])

@@ -163,8 +163,13 @@ def test_with_a_split_size_decodes_and_prompts_do_not_depend_on_each_other(memor
         {"batch_index": True, "leftpad": (3, 5, 0, 16, 0, 3), "window": (-1, -1)},
         {"page_size": 16, "fp8": "qkv", "appended": 200},
         {"page_size": 4, "fp8": "qkv", "window": (130, 0), "sinks": True},
+        {"page_size": 16, "fp8": "kv", "appended": 200},
+        {"page_size": 4, "fp8": "kv", "window": (130, 0), "sinks": True},
     ],
-    ids=["pages_of_16", "pages_of_1", "window", "leftpad", "contiguous", "fp8", "fp8_gathered"],
+    ids=[
+        *("pages_of_16", "pages_of_1", "window", "leftpad", "contiguous"),
+        *("fp8", "fp8_gathered", "fp8_cache", "fp8_cache_gathered"),
+    ],
 )
 def test_prompts_and_decodes_in_one_call(memory, dim, fields):
     sizes = {"lengths_q": (200, 1, 0, 70, 40, 5), "lengths": (420, 300, 9, 131, 0, 450)}

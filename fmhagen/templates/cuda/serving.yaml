@@ -82,6 +82,7 @@ x-fp8-prompt: &fp8-prompt
       values: [[64, 4, 64, 8, true], [128, 2, 128, 4, false], [256, 2, 128, 2, true]]
     - let:
         features: "'none'"
+        has_fp8_keys: true
         is_fp8: true
         row_bytes: max(hdim, 128)
         block_bytes: (stages + min(stages, 3)) * bn * row_bytes + stages * hdim * max(bn, 128)
@@ -106,7 +107,8 @@ apis:
               - when: features == 'none'
                 values: [[64, 4, 64, 8], [128, 3, 64, 4], [256, 2, 64, 2]]
               - values: [[64, 2, 128, 4], [128, 2, 128, 2], [256, 2, 64, 2]]
-          - let: {is_fp8: false, row_bytes: 2 * hdim, block_bytes: 2 * stages * bn * row_bytes}
+          - let: {has_fp8_keys: false, is_fp8: false, row_bytes: 2 * hdim}
+          - let: {block_bytes: 2 * stages * bn * row_bytes}
           - *prompt-sizes
         tuning: [groups, bn, stages]
         name: [*prompt-name, {_softcap: features == 'softcap'}]
@@ -117,6 +119,27 @@ apis:
       sm90_fp8:
         <<: *fp8-prompt
         supports: [varlen, paged, masked, local, sinks]
+      # A 16-bit q over an FP8 cache. Each loading warp has a buffer for K and V before they are widened.
+      sm90_fp8_cache:
+        <<: *prompt
+        space:
+          - *hopper
+          - *dtypes
+          - rows: [hdim, groups, bn, stages]
+            values: [[64, 4, 64, 6], [128, 3, 64, 4], [256, 2, 32, 3]]
+          - let:
+              features: "'none'"
+              has_fp8_keys: true
+              is_fp8: false
+              row_bytes: 2 * hdim
+              block_bytes: 2 * bn * (stages * row_bytes + min(stages, 3) * max(hdim, 128))
+          - *prompt-sizes
+        tuning: [groups, bn, stages]
+        name: [*prompt-name, _e4m3_cache]
+        serves: [call.fp8 == 'kv' and call.hdim % 16 == 0 and call.hdim_v % 16 == 0, *prompt-serves]
+        supports: [varlen, paged, masked, local, sinks]
+        companions:
+          split_kv: {<<: *tall, family: cuda_fp8}
       cuda:
         <<: *mma
         companions: {<<: *combine, narrow: {<<: *narrow, family: cuda}}

@@ -81,4 +81,26 @@ FMHAGEN_DEVICE void widen_tile(Tile& tile) {
   });
 }
 
+// From a tile with two values in each column. A lane takes whole rows, so no bank is hit twice.
+template <class T, class Narrow, class Wide>
+FMHAGEN_DEVICE void widen_as_warp(const Narrow& source, Wide& target) {
+  static_assert(Wide::kRows % kWarpSize == 0 && Wide::kColumns == 2 * Narrow::kColumns);
+  const unsigned lane = opaque(lane_index());
+#pragma unroll 1
+  for (unsigned row = lane; row < Wide::kRows; row += kWarpSize) {
+    uint4 next = load_vector(source.address(row, 0));
+#pragma unroll
+    for (int column = 0; column < Narrow::kColumns; column += kVectorElements) {
+      const uint4 values = next;
+      if (column + kVectorElements < Narrow::kColumns) {
+        next = load_vector(source.address(row, column + kVectorElements));
+      }
+      store_vector(target.address(row, 2 * column), widen<T>({values.x, values.y}));
+      store_vector(target.address(row, 2 * column + kVectorElements),
+                   widen<T>({values.z, values.w}));
+    }
+  }
+  __syncwarp();
+}
+
 }  // namespace fmhagen::cuda

@@ -5,8 +5,7 @@
 // one FMA both rescales the fp32 output and adds that sum.
 #pragma once
 
-#include "common/fp8.h"
-#include "cuda/sm90/fwd_shared.cuh"
+#include "cuda/sm90/descales.cuh"
 #include "cuda/sm90/wgmma_fp8.cuh"
 
 namespace fmhagen::cuda::sm90 {
@@ -26,11 +25,7 @@ class FwdFp8Products {
 
   FMHAGEN_DEVICE FwdFp8Products(const FwdParams<Config>& params, const QueryTile& tile, Output& out,
                                 Softmax& softmax)
-      : scoring_(params.scoring),
-        out_(out),
-        softmax_(softmax),
-        score_descale_(score_descale(params.args.fp8, tile.sequence, tile.head_kv)),
-        value_descale_(descale_of(params.args.fp8.v_descale, tile.sequence, tile.head_kv)) {
+      : scoring_(params.scoring), out_(out), softmax_(softmax), descales_(params.args.fp8, tile) {
     out_.fill(0.0f);
   }
 
@@ -40,14 +35,13 @@ class FwdFp8Products {
                                    kBorrows && never());
   }
 
-  // A positive descale joins the softmax's scale, at no cost.
   FMHAGEN_DEVICE void finish_scores(Scores& scores) const {
-    if (__any_sync(kWholeWarp, !joins_scale())) scores.scale_rows({score_descale_, score_descale_});
+    descales_.apply_to_scores(scores, scoring_.scale_log2());
   }
 
   template <class Place>
   FMHAGEN_DEVICE void to_weights(Scores& scores, Place) {
-    softmax_.fp8_step(scores, scoring_.scale_log2() * (joins_scale() ? score_descale_ : 1.0f));
+    softmax_.fp8_step(scores, descales_.softmax_scale(scoring_.scale_log2()));
     weights_.pack(scores);
   }
 
@@ -80,11 +74,9 @@ class FwdFp8Products {
     }
   }
 
-  FMHAGEN_DEVICE void finish_tile() { out_.scale_rows({value_descale_, value_descale_}); }
+  FMHAGEN_DEVICE void finish_tile() { descales_.apply_to_output(out_); }
 
  private:
-  FMHAGEN_DEVICE bool joins_scale() const { return scoring_.scale_log2() * score_descale_ > 0.0f; }
-
   // False, which the compiler cannot know. A product that might accumulate must stay in its
   // registers; otherwise ptxas gives each its own, and spills.
   FMHAGEN_DEVICE bool never() const { return scoring_.scale_log2() < 0.0f; }
@@ -101,8 +93,7 @@ class FwdFp8Products {
   const typename Config::Scoring& scoring_;
   Output& out_;
   Softmax& softmax_;
-  const float score_descale_;
-  const float value_descale_;
+  const Descales<true> descales_;
   Fp8Fragment<Config::kBlockKeys> weights_;
   Either<kBorrows, Nothing, Output> block_sum_;
 };

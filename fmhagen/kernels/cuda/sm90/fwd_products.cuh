@@ -2,7 +2,7 @@
 // fwd_fp8_products.cuh has the same interface.
 #pragma once
 
-#include "cuda/sm90/fwd_shared.cuh"
+#include "cuda/sm90/descales.cuh"
 #include "cuda/sm90/speculative_softmax.cuh"
 
 namespace fmhagen::cuda::sm90 {
@@ -18,9 +18,9 @@ class FwdProducts {
   // Whether the groups should issue their products in turns. Four spread out by themselves.
   static constexpr bool kTakesTurns = Config::kGroups < 4;
 
-  FMHAGEN_DEVICE FwdProducts(const FwdParams<Config>& params, const QueryTile&, Output& out,
+  FMHAGEN_DEVICE FwdProducts(const FwdParams<Config>& params, const QueryTile& tile, Output& out,
                              Softmax& softmax)
-      : scoring_(params.scoring), out_(out), softmax_(softmax) {}
+      : scoring_(params.scoring), out_(out), softmax_(softmax), descales_(params.args.fp8, tile) {}
 
   template <class QTile, class KTile>
   static FMHAGEN_DEVICE void start_scores(Scores& scores, const QTile& q, const KTile& k) {
@@ -28,11 +28,13 @@ class FwdProducts {
   }
 
   // On q.k, ahead of the score policies.
-  static FMHAGEN_DEVICE void finish_scores(Scores&) {}
+  FMHAGEN_DEVICE void finish_scores(Scores& scores) const {
+    descales_.apply_to_scores(scores, scoring_.scale_log2());
+  }
 
   template <class Place>
   FMHAGEN_DEVICE void to_weights(Scores& scores, Place place) {
-    softmax_.step(scores, weights_, scoring_.scale_log2(), [&] {
+    softmax_.step(scores, weights_, descales_.softmax_scale(scoring_.scale_log2()), [&] {
       if (started_) softmax_.rescale(out_);
     });
     scoring_.drop(weights_, place());
@@ -51,12 +53,13 @@ class FwdProducts {
     started_ = true;
   }
 
-  static FMHAGEN_DEVICE void finish_tile() {}
+  FMHAGEN_DEVICE void finish_tile() { descales_.apply_to_output(out_); }
 
  private:
   const typename Config::Scoring& scoring_;
   Output& out_;
   Softmax& softmax_;
+  const Descales<Config::kHasFp8Keys> descales_;
   PackedFragment<Config::kBlockKeys> weights_;
   bool started_ = false;  // whether `out` holds anything
 };

@@ -54,7 +54,8 @@ struct QueryTile {
 //   kStages          K and V blocks in flight
 //   kQBuffers        1 or 2
 //   kStagedOutput    whether the output leaves through one of two buffers of q
-//   kIsFp8           whether q, k and v are e4m3; see wgmma_fp8.cuh
+//   kHasFp8Keys      whether k and v are e4m3
+//   kIsFp8           whether q and the products are too; see wgmma_fp8.cuh
 template <class Config>
 struct FwdShared {
   static constexpr int kTileRows = Config::kGroups * kGroupRows;

@@ -40,19 +40,19 @@ __global__ void __launch_bounds__((Config::kGroups + 1) * kGroupThreads, 1)
   }
 }
 
-// Strides count in columns of `ColumnValues` values.
-template <int ColumnValues>
+// Strides count in 16-bit columns.
+template <class Config>
 fmhagen_fwd_args as_forward(const fmhagen_fwd_splitkv_args& call) {
-  const auto in_columns = [](const fmhagen_tensor& x) {
-    return fmhagen_tensor{x.data, x.batch_stride / ColumnValues, x.seq_stride / ColumnValues,
-                          x.head_stride / ColumnValues};
+  const auto in_columns = [](const fmhagen_tensor& x, int values) {
+    return fmhagen_tensor{x.data, x.batch_stride / values, x.seq_stride / values,
+                          x.head_stride / values};
   };
   fmhagen_fwd_args args = {};
   args.shape = call.shape;
   args.scores = call.scores;
-  args.q = in_columns(call.q);
-  args.k = in_columns(call.k_cache);
-  args.v = in_columns(call.v_cache);
+  args.q = in_columns(call.q, FwdShared<Config>::kColumnValues);
+  args.k = in_columns(call.k_cache, PromptShared<Config>::kCacheColumnValues);
+  args.v = in_columns(call.v_cache, PromptShared<Config>::kCacheColumnValues);
   args.out = call.out;
   args.lse = call.lse;
   args.sinks = call.sinks;
@@ -68,10 +68,10 @@ int encode_cache_maps(FwdParams<Config>& params, const fmhagen_cache& cache) {
   const int rows = size & -size;
   const auto encode = [&](TileMap& map, const fmhagen_tensor& tensor, int dim) {
     return map
-        .encode(
-            tensor,
-            {cache.pages, cache.page_size, shape.heads_kv, dim / FwdShared<Config>::kColumnValues},
-            rows)
+        .encode(tensor,
+                {cache.pages, cache.page_size, shape.heads_kv,
+                 dim / PromptShared<Config>::kCacheColumnValues},
+                rows)
         .ok();
   };
   const bool encoded = rows >= kSwizzleRows && encode(params.k, params.args.k, shape.hdim) &&
@@ -86,7 +86,7 @@ Status launch_prompts(const fmhagen_fwd_splitkv_args& args, Range rows, const De
   const int group = shape.heads / shape.heads_kv;
   PromptParams<Config> params;
   FwdParams<Config>& fwd = params.fwd;
-  fwd.args = as_forward<FwdShared<Config>::kColumnValues>(args);
+  fwd.args = as_forward<Config>(args);
   fwd.scoring = Config::Scoring::of(fwd.args);
   FMHAGEN_TRY(plan_tiles(fwd, HeadPacking::of(group), device));
   FMHAGEN_TRY(encode_query_maps(fwd));
@@ -118,8 +118,11 @@ Status run_prompts(const fmhagen_fwd_splitkv_args& args, PartEntry split_kv, int
   constexpr int kTileRows = FwdShared<Config>::kTileRows;
   static_assert(sizeof(PromptShared<Config>) <= kSharedMemoryLimit);
   const fmhagen_shape& shape = args.shape;
-  for (const fmhagen_tensor* tensor : {&args.q, &args.k_cache, &args.v_cache}) {
-    if (Config::kIsFp8 && !has_whole_fp8_vectors(*tensor)) return split_kv(args, kAnyRows);
+  const bool has_whole_keys =
+      has_whole_fp8_vectors(args.k_cache) && has_whole_fp8_vectors(args.v_cache);
+  if ((Config::kHasFp8Keys && !has_whole_keys) ||
+      (Config::kIsFp8 && !has_whole_fp8_vectors(args.q))) {
+    return split_kv(args, kAnyRows);
   }
   const DeviceScope device(args.device);
   FMHAGEN_TRY(device.status());

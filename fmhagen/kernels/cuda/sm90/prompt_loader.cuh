@@ -4,10 +4,14 @@
 // unused slots of a block at a sequence's edge, and a weight of 0 does not cancel a NaN. So those
 // blocks are gathered row by row with cp.async, as are all where pages do not hold whole boxes. A
 // warp waits for what it gathers, and therefore several warps take the stages in turn.
+//
+// FP8 blocks that the tensor cores cannot read as they are land in the warp's own staging buffer.
+// For FP8 products it transposes the values into the stage, and else it widens keys and values.
 #pragma once
 
 #include "cuda/common/async_copy.cuh"
 #include "cuda/common/divisor.cuh"
+#include "cuda/common/fp8_tile.cuh"
 #include "cuda/common/sequence_order.cuh"
 #include "cuda/sm90/fwd_shared.cuh"
 #include "cuda/sm90/wgmma_fp8.cuh"
@@ -28,17 +32,22 @@ struct PromptShared {
   // With more loading warps than stages, one could mistake a stage's last release for its next.
   static constexpr int kLoaders = lesser(kGroupWarps - 1, Config::kStages);
 
-  // Where each loading warp receives FP8 values, which it transposes into the stage.
+  static constexpr bool kWidens = Config::kHasFp8Keys && !Config::kIsFp8;
+  static constexpr int kCacheColumnValues = Config::kHasFp8Keys ? 2 : 1;
+
   struct Staging {
-    typename FwdShared<Config>::VTile tiles[kLoaders];
+    SwizzledTile<Config::kBlockKeys, Config::kHeadDimV / kCacheColumnValues> v[kLoaders];
+    Either<kWidens, SwizzledTile<Config::kBlockKeys, Config::kHeadDim / kCacheColumnValues>,
+           Nothing>
+        k[kLoaders];
     Barrier landed[kLoaders];
   };
 
   FwdShared<Config> fwd;
-  Either<Config::kIsFp8, Staging, Nothing> staging;
+  Either<Config::kHasFp8Keys, Staging, Nothing> staging;
 
   FMHAGEN_DEVICE void init() {
-    if constexpr (Config::kIsFp8) {
+    if constexpr (Config::kHasFp8Keys) {
       for (Barrier& barrier : staging.landed) barrier.init(1);
     }
     fwd.init(kLoaders * kWarpSize);
@@ -80,6 +89,7 @@ class PromptLoader {
 
  private:
   static constexpr int kWarps = PromptShared<Config>::kLoaders;
+  static constexpr bool kWidens = PromptShared<Config>::kWidens;
   static constexpr int kBlockKeys = Config::kBlockKeys;
   static constexpr int kTransposedAtOnce = Config::kGroups == 2 ? 4 : 2;  // as registers allow
   static constexpr int kNoBlock = -1;
@@ -98,26 +108,36 @@ class PromptLoader {
     const auto load_values = [&](auto& tile, Barrier& landed) {
       return load(tile, values, value_box, fwd.v, fwd.args.v, fwd.args.shape.hdim_v, landed);
     };
-    if constexpr (Config::kIsFp8) {
+    const auto load_keys = [&](auto& tile, Barrier& landed) {
+      return load(tile, keys, key_box, fwd.k, fwd.args.k, fwd.args.shape.hdim, landed);
+    };
+    if constexpr (Config::kHasFp8Keys) {
       Barrier& landed = staging_.landed[loader_];
-      arrive(landed, load_values(staging_.tiles[loader_], landed));
+      int bytes = load_values(staging_.v[loader_], landed);
+      if constexpr (kWidens) bytes += load_keys(staging_.k[loader_], landed);
+      arrive(landed, bytes);
     }
     Barrier& filled = shared_.stage_ring.acquire(step_);
     auto& stage = shared_.stages[shared_.stage_ring.stage(step_)];
-    int bytes = load(stage.k, keys, key_box, fwd.k, fwd.args.k, fwd.args.shape.hdim, filled);
-    if constexpr (!Config::kIsFp8) bytes += load_values(stage.previous_v, filled);
+    int bytes = 0;
+    if constexpr (!kWidens) bytes += load_keys(stage.k, filled);
+    if constexpr (!Config::kHasFp8Keys) bytes += load_values(stage.previous_v, filled);
     const bool has_gathered = is_gathered(key_box) || is_gathered(value_box);
     if (has_gathered) {
       commit_copies();
       wait_for_copies();
       __syncwarp();
     }
-    if constexpr (Config::kIsFp8) {
-      staging_.landed[loader_].wait(step_ / kWarps % 2);
+    if constexpr (Config::kHasFp8Keys) staging_.landed[loader_].wait(step_ / kWarps % 2);
+    if constexpr (kWidens) {
+      using T = typename Config::Element;
+      if (keys.index != kNoBlock) widen_as_warp<T>(staging_.k[loader_], stage.k);
+      if (values.index != kNoBlock) widen_as_warp<T>(staging_.v[loader_], stage.previous_v);
+    } else if constexpr (Config::kIsFp8) {
       if (values.index != kNoBlock)
-        transpose_values<kTransposedAtOnce>(staging_.tiles[loader_], stage.previous_v);
+        transpose_values<kTransposedAtOnce>(staging_.v[loader_], stage.previous_v);
     }
-    if (has_gathered || Config::kIsFp8) fence_async_proxy();
+    if (has_gathered || Config::kHasFp8Keys) fence_async_proxy();
     arrive(filled, bytes);
   }
 
@@ -135,7 +155,7 @@ class PromptLoader {
     const QueryTile& owner = shared_.tiles[block.tile_slot];
     if (is_gathered(box)) {
       gather_tile_as_warp(
-          tile, dim / FwdShared<Config>::kColumnValues, [&](int row) -> const uint16_t* {
+          tile, dim / PromptShared<Config>::kCacheColumnValues, [&](int row) -> const uint16_t* {
             const int key = block.index * kBlockKeys + row;
             const Range used = used_keys(owner);
             if (key < used.begin || key >= used.end) return nullptr;
