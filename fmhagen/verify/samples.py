@@ -30,8 +30,10 @@ _USUAL_DIM = 128
 _JUDGED_CALLS = 2  # the second is a replay, and meets whatever state the first left behind
 # Enough to keep the device busy. Only the last sequence is compared with the reference.
 _BATCH = {"cpu": 2, "cuda": 16}
-_TRAINING_LENGTHS = {"cpu": (500,), "cuda": (1000, 2000)}
+_TRAINING_LENGTHS = {"cpu": (500,), "cuda": (1000, 2000, 49)}
 _CACHE_LENGTH = 4000
+# The last has rows enough for a prompt's instance not to hand it to the split-KV kernel.
+_CACHE_QUERIES = (1, 8, 256)
 _TOPK = 1000
 _PAGE_SIZES = (64, 4)  # each divides _CAPACITY
 _CAPACITY = 4096
@@ -312,6 +314,6 @@ def _shapes(api: str, sample: Callable[..., Sample], device: torch.device) -> It
         for page_size in _PAGE_SIZES:
             yield sample(64, _CACHE_LENGTH, page_size=page_size)
     else:
-        steps = product(on_first, off_first, _PAGE_SIZES, (1, 8, 128))
+        steps = product(on_first, off_first, _PAGE_SIZES, _CACHE_QUERIES)
         for sinks, softcap, page_size, seqlen_q in steps:
             yield sample(seqlen_q, _CACHE_LENGTH, page_size=page_size, sinks=sinks, softcap=softcap)

@@ -5,8 +5,11 @@ from functools import cache
 from itertools import product
 
 import pytest
+import torch
 
 from fmhagen.codegen import Selection, make_plan
+from fmhagen.ops import c_args
+from fmhagen.verify.build_check import sample_for
 
 # The most that one block may ask for, by compute capability.
 SHARED_KB = {
@@ -155,3 +158,10 @@ def test_an_added_tall_tile_gets_the_first_narrow_one_that_holds_its_dim(tmp_pat
     added = serving(plan, "fwd_splitkv", hdim=192, hdim_v=192, page_size=0)
     narrow = serving(plan, "fwd_splitkv", hdim=256, hdim_v=256, page_size=0, seqlen_q=1)
     assert added.variables["hdim"] == 192 and companions_of(plan, added)["narrow"] == [narrow.name]
+
+
+def test_the_samples_of_build_check_reach_the_tiles_for_short_sequences(monkeypatch):
+    monkeypatch.setattr(c_args, "arch", lambda index: 90)
+    plan = plan_for("sm90")
+    short = [each for each in plan.instances if each.family.name == "short"]
+    assert short and all(sample_for(plan, each, [torch.device("cuda", 0)]) for each in short)
