@@ -19,11 +19,13 @@ from fmhagen.codegen.planning.tiles import candidates
 from fmhagen.runtime import router
 from fmhagen.verify.tuning import workloads
 from fmhagen.verify.tuning.search import TrialError
+from fmhagen.verify.tuning.slots import slots_for
 from tests.codegen.support import fmhagen
 from tests.cuda.test_catalog import PLAIN_CALL, SHARED_KB, plan_for
 
 CALL = {name: x for name, x in PLAIN_CALL.items() if name not in ("dbias", "deterministic")}
 CALL |= {"arch": 86, "dtype": "fp16"}
+H100_MULTIPROCESSORS = 132
 
 
 class FakeBench:
@@ -141,17 +143,49 @@ def test_every_candidate_fits_its_gpu(target):
     assert max(tile.variables["smem"] for tile in tiles) <= 1024 * SHARED_KB[target]
 
 
+def cpu_call(api):
+    call = {name: field.zero for name, field in hardware.attention_library().apis[api].call.items()}
+    call |= {"device": "cpu", "dtype": "fp32", "hdim": 16, "hdim_v": 16, "heads": 4, "group": 2}
+    call |= {"batch": 2, "seqlen_q": 3, "seqlen_k": 64}
+    if api == "mla_decode":
+        call |= {"hdim": 576, "hdim_v": 512, "paged": True, "page_size": 16}
+    return call
+
+
 @pytest.mark.parametrize("api", ["fwd", "bwd", "fwd_splitkv", "mla_decode"])
 @pytest.mark.parametrize("featured", [False, True])
 def test_a_traced_call_is_repeated_and_judged(api, featured):
-    call = {name: field.zero for name, field in hardware.attention_library().apis[api].call.items()}
+    call = cpu_call(api) | {"varlen": featured and api != "mla_decode"}
     call |= {name: featured for name in call if name in ("masked", "softcap", "sinks", "dropout")}
-    call |= {"device": "cpu", "dtype": "fp32", "hdim": 16, "hdim_v": 16, "heads": 4, "group": 2}
-    call |= {"batch": 2, "seqlen_q": 3, "seqlen_k": 64, "varlen": featured and api != "mla_decode"}
-    if api == "mla_decode":
-        call |= {"hdim": 576, "hdim_v": 512, "paged": True, "page_size": 16}
     assert workloads.fault(api, call) == ""
     assert workloads.seconds(api, call) > 0
+
+
+@pytest.mark.parametrize(
+    ("api", "fp8"),
+    [
+        ("fwd", "kv"),
+        ("fwd", "qkv"),
+        ("fwd_splitkv", "kv"),
+        ("fwd_splitkv", "qkv"),
+        ("mla_decode", "kv"),
+    ],
+)
+def test_a_traced_fp8_call_is_repeated_in_fp8(api, fp8, tmp_path, monkeypatch):
+    call = cpu_call(api) | {"dtype": "bf16", "fp8": fp8}
+    monkeypatch.setenv("FMHAGEN_TRACE", str(tmp_path / "calls.jsonl"))
+    with router.fresh():
+        assert workloads.fault(api, call) == ""
+    assert json.loads((tmp_path / "calls.jsonl").read_text())["call"]["fp8"] == fp8
+
+
+def test_a_prompt_is_checked_with_rows_enough_to_run_on_its_own_kernel():
+    call = cpu_call("fwd_splitkv") | {"device": "cuda", "arch": 90, "dtype": "bf16", "batch": 1}
+    call |= {"hdim": 64, "hdim_v": 64, "seqlen_q": 8192, "seqlen_k": 8192}
+    [slot] = slots_for(plan_for("sm90"), [("fwd_splitkv", call)], print)
+    rows = math.prod(slot.checked_call[name] for name in ("batch", "heads", "seqlen_q"))
+    assert "prompt" in slot.default.name
+    assert 2 * rows >= H100_MULTIPROCESSORS * max(t.variables["bm"] for t in slot.candidates)
 
 
 @pytest.mark.gpu

@@ -20,14 +20,39 @@ x-cache: &cache
         # Eight warps of rows use wgmma.
         - row_warps < 8 or (target == 'sm90' and not force_fallback and key_block >= 64)
 
+# On Hopper a consumer's registers hold its output, a block's scores and their rounded weights.
+x-consumer-registers: &consumer-registers {let: {registers: "{2: 200, 3: 120, 4: 80}[groups]"}}
+
+x-prompt: &prompt
+  candidates:
+    - for: {bn: [128, 64, 32], groups: [2, 3, 4], stages: [3, 2, 4, 6]}
+    - *consumer-registers
+    - where: [hdim // 2 + 3 * bn // 4 <= registers, bn > 32 or hdim > 128]
+
+# A tile that does not borrow also holds one block's sum.
+x-fp8-prompt: &fp8-prompt
+  candidates:
+    - for: {bn: [128, 64], groups: [3, 2, 4], borrows: [false, true], stages: [4, 3, 2, 8]}
+    - *consumer-registers
+    - where:
+        - (hdim // 2 if borrows else hdim) + 5 * bn // 8 <= registers + 24
+        - hdim % bn == 0 or not borrows
+
 apis:
   fwd:
     families:
       sm90:
         candidates:
           - for: {bn: [128, 64, 96, 80, 160], groups: [2, 3, 4], stages: [2, 3, 4, 8]}
-          # A consumer's registers hold its output, a block's scores and their rounded weights.
-          - where: "hdim_v // 2 + 3 * bn // 4 <= {2: 200, 3: 120, 4: 80}[groups]"
+          - *consumer-registers
+          - where: hdim_v // 2 + 3 * bn // 4 <= registers
+      sm90_fp8: *fp8-prompt
+      cuda_fp8: *cache
+      short:
+        candidates:
+          - rows: [warps, resident]
+            values: [[4, 6], [4, 5], [4, 4], [4, 3], [4, 8], [2, 8], [2, 6], [2, 4]]
+          - for: {stages: [2, 1]}
       portable:
         candidates:
           - rows: [bm, warps]
@@ -55,6 +80,9 @@ apis:
           - where:
               - bm * hdim == 8192 if current['first'] == 'fused' else bm == 64 or hdim == 64
               - bn <= 64 or hdim <= 128
+      short:
+        candidates:
+          - for: {resident: [4, 3, 5, 2], rounds: [1, 2], stages: [1, 2]}
       portable:
         candidates:
           - rows: [warps, resident]
@@ -69,5 +97,7 @@ apis:
               - bm * bn >= 256 * warps * rounds or (rounds == 1 and hdim >= 256)
               - hdim % 64 == 0 or min(bm, bn) >= 8 * warps
 
-  fwd_splitkv: {families: {cuda: *cache}}
-  mla_decode: {families: {cuda: *cache}}
+  fwd_splitkv:
+    families:
+      {sm90: *prompt, sm90_fp8: *fp8-prompt, sm90_fp8_cache: *prompt, cuda: *cache, cuda_fp8: *cache}
+  mla_decode: {families: {cuda: *cache, cuda_fp8: *cache}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ APIS = ("fwd", "bwd", "fwd_splitkv", "mla_decode")
 # The features that workloads.py can put into a call.
 FEATURES = frozenset(
     {"varlen", "paged", "masked", "local", "softcap", "alibi", "sinks"}
-    | {"bias", "dbias", "dropout", "deterministic"}
+    | {"bias", "dbias", "dropout", "deterministic", "fp8"}
 )
 
 _MOST_TIMED_CALLS = 4
@@ -21,6 +22,9 @@ _MOST_TIMED_CALLS = 4
 _CHECKED_BATCH = 2
 _CHECKED_HEADS = 4
 _CHECKED_LENGTH = 777
+# With too few rows to fill the GPU, a prompt's instance would hand the call to another kernel.
+_CHECKED_PROMPT_ROWS = 25_000
+_LONGEST_DECODE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,11 +97,15 @@ def _work(call: Call) -> int:
 
 
 def _shrunk(call: Call) -> dict[str, Any]:
-    heads_kv = max(1, min(call["heads"], _CHECKED_HEADS) // call["group"])
+    heads = max(1, min(call["heads"], _CHECKED_HEADS) // call["group"]) * call["group"]
+    batch, seqlen_q = min(call["batch"], _CHECKED_BATCH), min(call["seqlen_q"], _CHECKED_LENGTH)
+    if seqlen_q > _LONGEST_DECODE:
+        rows = min(call["batch"] * call["heads"] * call["seqlen_q"], _CHECKED_PROMPT_ROWS)
+        batch = max(batch, math.ceil(rows / (heads * seqlen_q)))
     return {
         **call,
-        "batch": min(call["batch"], _CHECKED_BATCH),
-        "heads": heads_kv * call["group"],
-        "seqlen_q": min(call["seqlen_q"], _CHECKED_LENGTH),
+        "batch": batch,
+        "heads": heads,
+        "seqlen_q": seqlen_q,
         "seqlen_k": min(call["seqlen_k"], _CHECKED_LENGTH),
     }

@@ -18,6 +18,7 @@ from torch import Tensor
 from fmhagen.codegen import Call
 from fmhagen.ops import allocation, c_args, inference, training
 from fmhagen.ops.arguments import Backward, Training
+from fmhagen.ops.fp8_forward import fwd_fp8
 from fmhagen.verify import accuracy, reference
 from fmhagen.verify.samples import DTYPES, Results, poisoned
 
@@ -49,6 +50,9 @@ class Workload:
         latent, dim_v = api == "mla_decode", call["hdim_v"]
         v = k[..., :dim_v] if latent else self._rows(self.seqlen_k, heads_kv, dim_v)
         self.inputs = {"q": q, "k": k, "v": v}  # those that may have a gradient
+        self.in_fp8 = "" if call.get("fp8", "none") == "none" else call["fp8"]  # "kv" or "qkv"
+        for name in self.in_fp8:
+            self.inputs[name].copy_(self._stored(name))  # the reference takes them in 16 bits
         self.options = self._options()
         if call.get("sinks"):
             self.inputs["sinks"] = torch.randn(self.heads, device=self.device)
@@ -59,7 +63,8 @@ class Workload:
             self.upstream["out"] = self._rows(self.seqlen_q, self.heads, dim_v)
 
     def expected(self) -> tuple[Results, Results]:
-        plain = partial(reference.attention, seed=_SEED, **self.options)
+        fp8_products = "q" in self.in_fp8
+        plain = partial(reference.attention, seed=_SEED, fp8_products=fp8_products, **self.options)
         return accuracy.expect(plain, self.inputs, self.upstream)
 
     def prepared(self, forward: Results | None = None) -> Run:
@@ -68,12 +73,13 @@ class Workload:
             return self._over_cache()
         given: dict[str, Any] = self.options | self.inputs | self._offsets()
         given["window_left"], given["window_right"] = given.pop("window")
-        given |= {name: self._packed(given[name]) for name in "qkv"}
+        given |= {name: self._packed(self._stored(name)) for name in "qkv"}
         if self.call["dropout"]:
             given["seed"] = torch.tensor([_SEED], device=self.device)
         x = Training(deterministic=bool(self.call.get("deterministic")), **given)
         if self.api == "fwd":
-            return lambda: dict(zip(("out", "lse"), training.fwd(*x), strict=True))
+            fwd = partial(fwd_fp8, None, None, None) if self.in_fp8 else training.fwd
+            return lambda: dict(zip(("out", "lse"), fwd(*x), strict=True))
         dout = self.upstream["out"]
         forward = forward or {
             "out": torch.zeros_like(dout),
@@ -95,6 +101,9 @@ class Workload:
     def _rows(self, length: int, heads: int, dim: int) -> Tensor:
         dtype = DTYPES[self.call["dtype"]]
         return torch.randn(self.batch, length, heads, dim, dtype=dtype, device=self.device)
+
+    def _stored(self, name: str) -> Tensor:
+        return self.inputs[name].to(allocation.E4M3) if name in self.in_fp8 else self.inputs[name]
 
     def _packed(self, rows: Tensor) -> Tensor:
         return rows.flatten(0, 1) if self.call["varlen"] else rows
@@ -125,7 +134,7 @@ class Workload:
         return offsets
 
     def _over_cache(self) -> Run:
-        q, k, v = (self.inputs[name] for name in "qkv")
+        q, k, v = map(self._stored, "qkv")
         lengths = torch.full((self.batch,), self.seqlen_k, dtype=torch.int32, device=self.device)
         given: dict[str, Any] = {"cache_seqlens": lengths, **self._offsets()}
         if page := self.call["page_size"]:

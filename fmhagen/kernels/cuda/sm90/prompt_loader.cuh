@@ -91,7 +91,9 @@ class PromptLoader {
   static constexpr int kWarps = PromptShared<Config>::kLoaders;
   static constexpr bool kWidens = PromptShared<Config>::kWidens;
   static constexpr int kBlockKeys = Config::kBlockKeys;
-  static constexpr int kTransposedAtOnce = Config::kGroups == 2 ? 4 : 2;  // as registers allow
+  // As many as the registers allow, and the block has.
+  static constexpr int kTransposedAtOnce =
+      lesser(Config::kGroups == 2 ? 4 : 2, kBlockKeys / kFp8Depth);
   static constexpr int kNoBlock = -1;
   static constexpr int kGathered = -1;
 
