@@ -12,7 +12,7 @@ def window(window_size: tuple[int, int] | list[int] | None) -> tuple[int, int]:
 
 def flash_lse(lse: Tensor) -> Tensor:
     """flash-attn 2's LSE has no gradient, and is +inf for a query that sees no key."""
-    return lse.detach().masked_fill(lse.isneginf(), torch.inf)
+    return lse.detach().nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)
 
 
 def unpack(name: str, packed: Tensor, *leading: str) -> tuple[Tensor, ...]:

@@ -78,7 +78,7 @@ apis:
               - {when: "current['first'] == 'fused'", values: [[0, 0, 0]]}
               - {values: [[128, 3, 2], [128, 3, 3], [64, 3, 3], [64, 2, 1]]}
           - where:
-              - bm * hdim == 8192 if current['first'] == 'fused' else bm == 64 or hdim == 64
+              - bm * ceil_div(hdim, 64) == 128 if current['first'] == 'fused' else bm == 64 or hdim == 64
               - bn <= 64 or hdim <= 128
       short:
         candidates:

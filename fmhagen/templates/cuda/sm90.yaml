@@ -107,10 +107,11 @@ apis:
                     - [64, 64, keys, 128, 3, 3, 128, 3, 3, 1024]
                     - [64, 64, fused, 128, 3, 2, 0, 0, 0, 0]
                     - [128, 128, keys, 64, 4, 4, 128, 3, 2, 1024]
+                    - [96, 96, fused, 64, 3, 2, 0, 0, 0, 0]
                     - [128, 128, fused, 64, 3, 2, 0, 0, 0, 0]
                     - [192, 128, wide_keys, 64, 3, 3, 64, 3, 3, 0]
                     - [256, 256, wide_keys, 64, 2, 2, 64, 2, 1, 0]
-            - where: features != 'additive' or first == 'fused'
+            - where: [features != 'additive' or first == 'fused', features == 'none' or hdim != 96]
             - *row-bytes
             - let:
                 lse_bytes: 8 if features == 'additive' or has_mods else 4

@@ -3,7 +3,7 @@
 
 #include "common/score_terms.h"
 #include "common/window.h"
-#include "cuda/common/fragment.cuh"
+#include "cuda/common/store_rows.cuh"
 
 namespace fmhagen::cuda {
 
@@ -73,13 +73,13 @@ struct ScorePlace {
   FMHAGEN_DEVICE void read_elements(const fmhagen_score_tensor& tensor, Visit visit) const {
     if constexpr (!Transposed) {
       using Pair = Neighbours<Element>;
+      if constexpr (sizeof(Pair) == sizeof(uint32_t)) {
+        if (read_vectors<Columns, Element>(tensor, visit)) return;
+      }
       const int first = first_column + thread_column();
       const Element* rows[kThreadRows] = {row_start<const Element>(tensor, 0) + first,
                                           row_start<const Element>(tensor, 1) + first};
-      const auto addresses =
-          reinterpret_cast<uintptr_t>(rows[0]) | reinterpret_cast<uintptr_t>(rows[1]);
-      if (__all_sync(kWholeWarp, tensor.key_stride == 1 && first_column + Columns <= columns() &&
-                                     addresses % sizeof(Pair) == 0)) {
+      if (can_load<Columns>(tensor, rows, sizeof(Pair))) {
 #pragma unroll
         for (int i = 0; i < Fragment<Columns>::kSize; i += 2) {
           const Pair pair = *reinterpret_cast<const Pair*>(
@@ -95,6 +95,51 @@ struct ScorePlace {
   }
 
  private:
+  // A load costs L1 a cycle for each row that it touches, however little it takes of them. So for a
+  // 16-bit bias each lane loads whole vectors, which its quad then shares out. False if it cannot.
+  template <int Columns, class Element, class Visit>
+  FMHAGEN_DEVICE bool read_vectors(const fmhagen_score_tensor& tensor, Visit visit) const {
+    constexpr int kQuadColumns = kQuadLanes * kVectorElements, kLoads = Columns / kQuadColumns;
+    if constexpr (Columns % kQuadColumns != 0) {
+      return false;
+    } else {
+      const int first = first_column + lane_index() % kQuadLanes * kVectorElements;
+      const Element* rows[kThreadRows] = {row_start<const Element>(tensor, 0) + first,
+                                          row_start<const Element>(tensor, 1) + first};
+      if (!can_load<Columns>(tensor, rows, kVectorBytes)) return false;
+      uint4 vectors[kLoads][kThreadRows];
+#pragma unroll
+      for (int i = 0; i < kLoads * kThreadRows; ++i) {
+        vectors[i / kThreadRows][i % kThreadRows] = *reinterpret_cast<const uint4*>(
+            in_global(rows[i % kThreadRows]) + i / kThreadRows * kQuadColumns);
+      }
+#pragma unroll
+      for (int i = 0; i < kLoads * kThreadRows; ++i) {
+        const int load = i / kThreadRows, r = i % kThreadRows;
+        const uint4 vector = vectors[load][r];
+        uint32_t words[kQuadLanes] = {vector.x, vector.y, vector.z, vector.w};
+        transpose_quad(words);
+#pragma unroll
+        for (int word = 0; word < kQuadLanes; ++word) {
+          const int at = 2 * ((load * kQuadLanes + word) * kThreadRows + r);
+          visit(at, Element{static_cast<uint16_t>(words[word])});
+          visit(at + 1, Element{static_cast<uint16_t>(words[word] >> 16)});
+        }
+      }
+      return true;
+    }
+  }
+
+  // Whether the fragment lies inside contiguous rows, and all lanes may load `bytes` at once.
+  template <int Columns, class Element>
+  FMHAGEN_DEVICE bool can_load(const fmhagen_score_tensor& tensor,
+                               const Element* (&rows)[kThreadRows], unsigned bytes) const {
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(rows[0]) | reinterpret_cast<uintptr_t>(rows[1]);
+    return __all_sync(kWholeWarp, tensor.key_stride == 1 && first_column + Columns <= columns() &&
+                                      addresses % bytes == 0);
+  }
+
   FMHAGEN_DEVICE int rows() const { return Transposed ? window.keys : window.queries; }
   FMHAGEN_DEVICE int columns() const { return Transposed ? window.queries : window.keys; }
 

@@ -20,7 +20,10 @@ class Fp8Reader : public CacheReader<Config> {
       : Base(plan, source, split, head_kv, keys),
         fp8_(plan.args.fp8),
         score_descale_(score_descale(fp8_, split.index, head_kv)),
-        value_descale_(descale_of(fp8_.v_descale, split.index, head_kv)) {}
+        value_descale_(descale_of(fp8_.v_descale, split.index, head_kv)),
+        is_aligned_(has_whole_fp8_vectors(plan.args.k_cache) &&
+                    has_whole_fp8_vectors(plan.args.v_cache) &&
+                    (plan.args.shape.hdim | plan.args.shape.hdim_v) % kVectorBytes == 0) {}
 
   template <class Tile>
   FMHAGEN_DEVICE void copy_queries(Tile& tile, Range rows) const {
@@ -33,8 +36,9 @@ class Fp8Reader : public CacheReader<Config> {
   }
 
   FMHAGEN_DEVICE void copy(int block, typename Shared::Stage& stage) {
-    this->template copy_with<E4m3>(block, stage, [](auto& tile, int columns, auto source) {
-      gather_e4m3_tile<Shared::kThreads>(tile, columns, source);
+    this->template copy_with<E4m3>(block, stage, [&](auto& tile, int columns, auto source) {
+      is_aligned_ ? gather_aligned_e4m3_tile<Shared::kThreads>(tile, columns, source)
+                  : gather_e4m3_tile<Shared::kThreads>(tile, columns, source);
     });
   }
 
@@ -57,6 +61,7 @@ class Fp8Reader : public CacheReader<Config> {
   const fmhagen_fp8& fp8_;
   float score_descale_;
   float value_descale_;
+  bool is_aligned_;
 };
 
 }  // namespace fmhagen::cuda::portable

@@ -30,7 +30,6 @@ class BwdSteps {
   const int warp_row;  // in the held tile
   uint32_t step = 0;   // counts on across tiles
   int sequence;
-  Range heads;             // of the streamed side
   BlockWalk<kBlock> walk;  // the tile's blocks, and which of them this warp must mask
   int head;
   int block;
@@ -65,10 +64,8 @@ class BwdSteps {
   // Moves to the next streamed block; false after the tile's last.
   FMHAGEN_DEVICE bool advance() {
     ++step;
-    if constexpr (Shared::kHasLists) return --steps_left_ > 0;
-    if (++block < walk.blocks.end) return true;
-    block = walk.blocks.begin;
-    return ++head < heads.end;
+    if (!Shared::kHasLists && ++block == walk.blocks.end) block = walk.blocks.begin, ++head;
+    return --steps_left_ > 0;
   }
 
   FMHAGEN_DEVICE void wait_qk() { shared.qk_ring.wait(step); }
@@ -186,13 +183,12 @@ class BwdSteps {
     part_ = warp_uniform(tile.part);
     tile_number_ = warp_uniform(tile.number);
     const int first = tile.first_row + warp_row;
-    heads = warp_uniform(tile.heads);
     walk = {warp_uniform(tile.blocks),
             warp_uniform(Shared::walk(tile.window, {first, first + kFragmentRows}).unmasked)};
     first_row_ = warp_uniform(first);
     window_ = {warp_uniform(tile.window.queries), warp_uniform(tile.window.keys),
                warp_uniform(tile.window.diagonal)};
-    head = heads.begin;
+    head = warp_uniform(tile.heads.begin);
     block = walk.blocks.begin;
     steps_left_ = warp_uniform(tile.steps);
 
@@ -242,7 +238,7 @@ class BwdSteps {
   }
 
   uint32_t held_count_ = 0;
-  int steps_left_;  // in the tile; counted down only with block lists
+  int steps_left_;  // in the tile
   BlockState state_ = BlockState::partial;
   int held_head_;
   int part_;

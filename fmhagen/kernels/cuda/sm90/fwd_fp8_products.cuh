@@ -43,6 +43,7 @@ class FwdFp8Products {
   FMHAGEN_DEVICE void to_weights(Scores& scores, Place) {
     softmax_.fp8_step(scores, descales_.softmax_scale(scoring_.scale_log2()));
     weights_.pack(scores);
+    pin(weights_.words);
   }
 
   // `v` is transposed.

@@ -48,6 +48,23 @@ class GatheredKeys {
     if (kIsPlain) fence_async_proxy();
   }
 
+  // A value warp waits for its FP8 copies soon after it starts them, so they should be in L2.
+  FMHAGEN_DEVICE void prefetch(int block) const {
+    if constexpr (!kIsPlain) {
+      constexpr int kRowBytes = kLayout.rotary_offset + kLayout.kRotaryChannels * kElementBytes;
+      const int thread = opaque(threadIdx.x), key = block * kMlaBlockKeys + unsigned(thread) / 2;
+      const SparseToken token = keys_.token(key, keys_.given_index(key), Layout);
+      if (token.row && block < blocks.end) {
+        if (thread % 2 == 0) {
+          asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(token.row), "n"(kRowBytes));
+        } else if (Layout == FMHAGEN_SPARSE_LAYOUT_FP8_584) {
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(token.scales));
+        }
+      }
+      __syncwarp();
+    }
+  }
+
   static FMHAGEN_DEVICE void mask(Fragment<kMlaBlockKeys>& scores, const MlaStage& stage, int) {
     const uint64_t present = *reinterpret_cast<const uint64_t*>(stage.present);
     if (present == ~uint64_t{0}) return;
@@ -181,11 +198,13 @@ class GatheredKeys {
   static FMHAGEN_DEVICE void widen_fp8(Box& box) {
     const uint32_t first = own_vector(box), second = first ^ kVectorBytes;
     const uint4 scales = load_vector(second);
+    uint4 next = load_vector(first);
 #pragma unroll
     for (int panel = 0; panel < kFp8Panels; ++panel) {
       const SparseToken token = {nullptr, reinterpret_cast<const uint8_t*>(&scales)};
       const float scale = token.scale(Layout, panel * kPanelColumns >> kLayout.log2_group_channels);
-      const uint4 values = load_vector(first + panel * Box::kPanelBytes);
+      const uint4 values = next;
+      if (panel + 1 < kFp8Panels) next = load_vector(first + (panel + 1) * Box::kPanelBytes);
       store_vector(first + panel * Box::kPanelBytes, widen<T>({values.x, values.y}, scale));
       store_vector(second + panel * Box::kPanelBytes, widen<T>({values.z, values.w}, scale));
     }

@@ -107,11 +107,6 @@ Status launch_prompts(const fmhagen_fwd_splitkv_args& args, Range rows, const De
   return launch<prompt_kernel<Config>>(grid, args.device, params);
 }
 
-// The C interface asks only for multiples of 8 values, which in FP8 are half a vector.
-inline bool has_whole_fp8_vectors(const fmhagen_tensor& tensor) {
-  return (tensor.batch_stride | tensor.seq_stride | tensor.head_stride) % kVectorBytes == 0;
-}
-
 // A call of up to `short_rows` rows would go to `split_kv`, so such a sequence does too.
 template <class Config>
 Status run_prompts(const fmhagen_fwd_splitkv_args& args, PartEntry split_kv, int short_rows) {

@@ -52,8 +52,8 @@ class SpeculativeSoftmax : public OnlineSoftmax<kUnits> {
   }
 
  private:
-  // bf16 has fp32's range, most of which is left for the values.
-  static constexpr float kLargestWeight = kIsBf16<T> ? 0x1p32f : 0x1p15f;
+  // bf16 has fp32's range, half of which is left for the values.
+  static constexpr float kLargestWeight = kIsBf16<T> ? 0x1p60f : 0x1p15f;
   // A block's sum over the thread's sum so far. Evenly spread scores rarely reach this.
   static constexpr float kDominance = 4.0f;
 
