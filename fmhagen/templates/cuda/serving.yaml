@@ -79,7 +79,7 @@ x-fp8-prompt: &fp8-prompt
     - *hopper
     - for: {dtype: [bf16]}
     - rows: [hdim, groups, bn, stages, borrows]
-      values: [[64, 4, 64, 8, true], [128, 2, 128, 4, false], [256, 2, 128, 2, true]]
+      values: [[64, 3, 128, 4, false], [128, 3, 128, 3, true], [256, 2, 128, 2, true]]
     - let:
         features: "'none'"
         has_fp8_keys: true
@@ -152,7 +152,7 @@ apis:
                 values:
                   - [64, 1, 4, 1, 64, 4]
                   - [64, 8, 1, 1, 128, 3]
-                  - [128, 1, 4, 1, 128, 3]
+                  - [128, 1, 4, 1, 64, 3]
                   - [128, 8, 1, 1, 128, 3]
                   - [256, 1, 2, 2, 32, 3]
                   - [256, 8, 1, 1, 64, 2]

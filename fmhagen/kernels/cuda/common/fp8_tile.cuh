@@ -1,8 +1,8 @@
 // Tiles of e4m3 values, which are widened to 16 bits in shared memory.
 //
-// Sixteen values land in one of the two vectors that they will fill. The two neighbouring lanes that
-// own those vectors widen them once their copies have landed. So this needs no barrier of the block
-// that a 16-bit tile does not.
+// The values for two panels of a row land side by side in the first of them. They must stay
+// together: cp.async fetches a sector of L2 twice if its halves go to places apart. The lanes that
+// copied a row then widen it, so this needs no barrier of the block that a 16-bit tile does not.
 #pragma once
 
 #include "common/fp8.h"
@@ -10,18 +10,20 @@
 
 namespace fmhagen::cuda {
 
-// The two values in the low half of a word, times `scale`. That is exact if `scale` is Nothing.
-template <class T, class Scale>
-FMHAGEN_DEVICE uint32_t widen_pair(uint32_t pair, Scale scale) {
+// The two values in one half of a word, times `scale`. That is exact if `scale` is Nothing.
+template <class T, int kHalf, class Scale>
+FMHAGEN_DEVICE uint32_t widen_pair(uint32_t word, Scale scale) {
   constexpr bool kScales = !kIsSame<Scale, Nothing>;
+  uint16_t pairs[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
 #if __CUDA_ARCH__ >= 890
   uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(pair)));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pairs[kHalf]));
   if (!kScales && !kIsBf16<T>) return halves;
   float2 both = Fp16::unpack(halves);
 #else
-  float2 both = {E4m3{static_cast<uint8_t>(pair)}.value(),
-                 E4m3{static_cast<uint8_t>(pair >> 8)}.value()};
+  float2 both = {E4m3{static_cast<uint8_t>(pairs[kHalf])}.value(),
+                 E4m3{static_cast<uint8_t>(pairs[kHalf] >> 8)}.value()};
 #endif
   if constexpr (kScales) both = {both.x * scale, both.y * scale};
   return T::pack(both.x, both.y);
@@ -29,8 +31,8 @@ FMHAGEN_DEVICE uint32_t widen_pair(uint32_t pair, Scale scale) {
 
 template <class T, class Scale = Nothing>
 FMHAGEN_DEVICE uint4 widen(uint2 values, Scale scale = {}) {
-  return {widen_pair<T>(values.x, scale), widen_pair<T>(values.x >> 16, scale),
-          widen_pair<T>(values.y, scale), widen_pair<T>(values.y >> 16, scale)};
+  return {widen_pair<T, 0>(values.x, scale), widen_pair<T, 1>(values.x, scale),
+          widen_pair<T, 0>(values.y, scale), widen_pair<T, 1>(values.y, scale)};
 }
 
 // The C interface asks only for multiples of 8 values, which in FP8 are half a vector.
@@ -45,6 +47,15 @@ FMHAGEN_DEVICE uint4 load_vector(uint32_t source) {
                : "r"(source)
                : "memory");
   return vector;
+}
+
+FMHAGEN_DEVICE uint2 load_half_vector(uint32_t source) {
+  uint2 half;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(half.x), "=r"(half.y)
+               : "r"(source)
+               : "memory");
+  return half;
 }
 
 FMHAGEN_DEVICE void store_vector(uint32_t target, uint4 vector) {
@@ -68,33 +79,42 @@ FMHAGEN_DEVICE void copy_half_vector(uint32_t target, const void* source, bool p
 #endif
 }
 
-// Where the eight values for the vector at `target` land. Even lanes lend their vectors in even
-// panels and odd lanes in odd ones, so that both kinds of access meet no bank twice.
-FMHAGEN_DEVICE uint32_t landing_place(uint32_t target, unsigned column) {
-  const unsigned half = threadIdx.x % 2, lender = column / kPanelColumns % 2;
-  return (target ^ (half ^ lender) * kVectorBytes) + half * (kVectorBytes / 2);
+// Where the value for a column lands. In odd rows the two panels' values change places, so that two
+// rows are read without a bank conflict.
+template <class Tile>
+FMHAGEN_DEVICE uint32_t landing_place(const Tile& tile, unsigned row, unsigned column) {
+  const unsigned byte = column % kPanelRowBytes;
+  return tile.origin(row, column - byte) + (byte ^ row % 2 * kPanelColumns);
 }
 
-// As gather_tile. The tile is unusable until the same warps have called widen_tile.
-template <int Threads, class Tile, class Source>
+// Calls visit(row, its SourceRow, column) for runs of `Run` columns, on the rows that
+// for_own_vectors gives this thread.
+template <int Threads, int Run, class Tile, class Source, class Visit>
+FMHAGEN_DEVICE void for_own_runs(Source source, Visit visit) {
+  constexpr int kPassRows = Threads / kCopyLanes;
+  const unsigned first_row = threadIdx.x / kCopyLanes,
+                 first_column = threadIdx.x % kCopyLanes * Run;
+#pragma unroll
+  for (int pass = 0; pass < Tile::kRows; pass += kPassRows) {
+    if (pass + kPassRows > Tile::kRows && pass + first_row >= Tile::kRows) break;
+    const auto row = source(pass + first_row);
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns; column += kCopyLanes * Run) {
+      visit(pass + first_row, row, column + first_column);
+    }
+  }
+}
+
+// As gather_tile, in copies of `Run` values: 8, or 16 where `columns` and the rows' addresses are
+// multiples of that. The tile is unusable until the same warps have called widen_tile.
+template <int Threads, int Run, class Tile, class Source>
 FMHAGEN_DEVICE void gather_e4m3_tile(Tile& tile, int columns, Source source) {
-  for_own_vectors<Threads>(tile, source, [&](uint32_t target, SourceRow row, int column) {
-    copy_half_vector(landing_place(target, column), static_cast<const E4m3*>(row.data) + column,
-                     row.present && column < columns);
-  });
-}
-
-// The same with half as many copies, which bypass L1, where `columns` and the rows' addresses are
-// multiples of 16. An odd lane copies for the panel after its even neighbour's.
-template <int Threads, class Tile, class Source>
-FMHAGEN_DEVICE void gather_aligned_e4m3_tile(Tile& tile, int columns, Source source) {
-  const unsigned odd = threadIdx.x % 2;
-  for_own_vectors<Threads>(tile, source, [&](uint32_t target, SourceRow row, unsigned column) {
-    const unsigned panel = column / kPanelColumns;
-    if (panel % 2 == 1 || panel + odd >= Tile::kPanels) return;
-    const int first = column + odd * (kPanelColumns - kVectorElements);
-    copy_vector(target + odd * Tile::kPanelBytes, static_cast<const E4m3*>(row.data) + first,
-                row.present && first < columns);
+  for_own_runs<Threads, Run, Tile>(source, [&](unsigned row, SourceRow from, int column) {
+    const uint32_t target = landing_place(tile, row, column);
+    const E4m3* values = static_cast<const E4m3*>(from.data) + column;
+    const bool present = from.present && column < columns;
+    Run == kVectorBytes ? copy_vector(target, values, present)
+                        : copy_half_vector(target, values, present);
   });
 }
 
@@ -104,12 +124,8 @@ FMHAGEN_DEVICE void widen_tile(Tile& tile) {
   uint2 values[ceil_div(Tile::kRows, Threads / kCopyLanes) * Tile::kPanels];
   int loaded = 0, stored = 0;
   __syncwarp();
-  for_own_vectors<Threads>(tile, no_source, [&](uint32_t target, Nothing, int column) {
-    uint2& own = values[loaded++];
-    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(own.x), "=r"(own.y)
-                 : "r"(landing_place(target, column))
-                 : "memory");
+  for_own_runs<Threads, kVectorElements, Tile>(no_source, [&](unsigned row, Nothing, int column) {
+    values[loaded++] = load_half_vector(landing_place(tile, row, column));
   });
   __syncwarp();
   for_own_vectors<Threads>(tile, no_source, [&](uint32_t target, Nothing, int) {

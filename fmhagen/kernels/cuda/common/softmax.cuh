@@ -161,6 +161,11 @@ class OnlineSoftmax {
     return {combine(chain[0], chain[1]), combine(chain[2], chain[3])};
   }
 
+  template <int Columns>
+  static FMHAGEN_DEVICE RowValues sum_rows(const Fragment<Columns>& values) {
+    return reduce_rows(values, [](float a, float b) { return a + b; });
+  }
+
   // Returns the thread's sum of each row's weights.
   template <int Columns>
   FMHAGEN_DEVICE RowValues to_weights(Fragment<Columns>& scores, float scale_log2) const {
@@ -170,7 +175,7 @@ class OnlineSoftmax {
       scores.at[i] =
           exponential(kNatural ? scores.at[i] - max : fmaf(scores.at[i], scale_log2, -max));
     }
-    return reduce_rows(scores, [](float a, float b) { return a + b; });
+    return sum_rows(scores);
   }
 
   FMHAGEN_DEVICE void add(const RowValues& sums) {

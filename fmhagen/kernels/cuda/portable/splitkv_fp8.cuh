@@ -28,8 +28,8 @@ class Fp8Reader : public CacheReader<Config> {
   template <class Tile>
   FMHAGEN_DEVICE void copy_queries(Tile& tile, Range rows) const {
     if (fp8_.tensors != FMHAGEN_FP8_TENSORS_QKV) return Base::copy_queries(tile, rows);
-    gather_e4m3_tile<Shared::kThreads>(tile, this->plan_.args.shape.hdim,
-                                       this->template query_source<E4m3>(rows));
+    gather_e4m3_tile<Shared::kThreads, kVectorElements>(tile, this->plan_.args.shape.hdim,
+                                                        this->template query_source<E4m3>(rows));
     commit_copies();
     wait_for_copies();
     widen_tile<T, Shared::kThreads>(tile);
@@ -37,8 +37,8 @@ class Fp8Reader : public CacheReader<Config> {
 
   FMHAGEN_DEVICE void copy(int block, typename Shared::Stage& stage) {
     this->template copy_with<E4m3>(block, stage, [&](auto& tile, int columns, auto source) {
-      is_aligned_ ? gather_aligned_e4m3_tile<Shared::kThreads>(tile, columns, source)
-                  : gather_e4m3_tile<Shared::kThreads>(tile, columns, source);
+      is_aligned_ ? gather_e4m3_tile<Shared::kThreads, kVectorBytes>(tile, columns, source)
+                  : gather_e4m3_tile<Shared::kThreads, kVectorElements>(tile, columns, source);
     });
   }
 

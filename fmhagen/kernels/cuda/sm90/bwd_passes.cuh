@@ -31,7 +31,8 @@ class LateDq {
   }
 
   FMHAGEN_DEVICE void start(Fragment<kGroupRows>& dq) {
-    static_assert(Config::kBlock * Steps::Shared::HeldQk::kPanels * kPanelColumns == kBwdGroups * kGroupRows * kGroupRows);
+    static_assert(Config::kBlock * Steps::Shared::HeldQk::kPanels * kPanelColumns ==
+                  kBwdGroups * kGroupRows * kGroupRows);
     shared_.handover_ring.wait(steps_.step - 1);
     const auto& gradients = shared_.handover[shared_.handover_ring.stage(steps_.step - 1)];
     begin_products();

@@ -45,7 +45,6 @@ class PagedKeys {
   }
 
   static FMHAGEN_DEVICE void acquire_copies() {}
-  static FMHAGEN_DEVICE void prefetch(int /* block */) {}
 
   FMHAGEN_DEVICE void mask(Fragment<kMlaBlockKeys>& scores, const MlaStage&, int block) const {
     mask_scores(scores, visible_, block * kMlaBlockKeys);

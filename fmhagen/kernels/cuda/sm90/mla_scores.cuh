@@ -93,7 +93,6 @@ class MlaScores {
     // The previous block's p.v is released only now, so that it runs during this block's softmax.
     if (block > keys_.blocks.begin)
       shared_.stages[position.previous().stage()].weights_ready.arrive();
-    keys_.prefetch(block + kMlaStages);
     wait_products<0>(scores);
 
     keys_.mask(scores, stage, block);

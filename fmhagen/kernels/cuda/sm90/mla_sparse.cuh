@@ -1,9 +1,8 @@
 // The MLA kernel's Keys for sparse MLA: each query is a sequence, and its keys are gathered by
 // their indices with cp.async. A skipped key becomes a row of zeros with a score of -inf.
 //
-// Each of the 8 value warps gathers 8 keys of every block. In an FP8 layout a thread copies 16
-// values into one of the two vectors that they will fill, and widens them there while the tensor
-// cores work on earlier blocks.
+// Each of the 8 value warps gathers 8 keys of every block. Those in an FP8 layout land as in
+// fp8_tile.cuh, and are widened while the tensor cores work on earlier blocks.
 #pragma once
 
 #include "common/sparse_cache.h"
@@ -46,23 +45,6 @@ class GatheredKeys {
   // No thread was there to fence the copies that arrived by themselves.
   static FMHAGEN_DEVICE void acquire_copies() {
     if (kIsPlain) fence_async_proxy();
-  }
-
-  // A value warp waits for its FP8 copies soon after it starts them, so they should be in L2.
-  FMHAGEN_DEVICE void prefetch(int block) const {
-    if constexpr (!kIsPlain) {
-      constexpr int kRowBytes = kLayout.rotary_offset + kLayout.kRotaryChannels * kElementBytes;
-      const int thread = opaque(threadIdx.x), key = block * kMlaBlockKeys + unsigned(thread) / 2;
-      const SparseToken token = keys_.token(key, keys_.given_index(key), Layout);
-      if (token.row && block < blocks.end) {
-        if (thread % 2 == 0) {
-          asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(token.row), "n"(kRowBytes));
-        } else if (Layout == FMHAGEN_SPARSE_LAYOUT_FP8_584) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(token.scales));
-        }
-      }
-      __syncwarp();
-    }
   }
 
   static FMHAGEN_DEVICE void mask(Fragment<kMlaBlockKeys>& scores, const MlaStage& stage, int) {
@@ -113,12 +95,8 @@ class GatheredKeys {
     const bool lanes_key = __shfl_sync(kWholeWarp, token.row != nullptr, lane_index() * kQuadLanes);
     const uint8_t present = __ballot_sync(kWholeWarp, lanes_key);
     stage.freed.wait(position.parity() ^ 1);
-    if constexpr (kIsPlain) {
-      copy_plain(own_box(position), token);
-      stage.filled.arrive_after_copies();
-    } else {
-      copy_fp8(own_box(position), token);
-    }
+    copy(own_box(position), token);
+    if (kIsPlain) stage.filled.arrive_after_copies();
     if (lane_index() == 0) {
       stage.present[box_index()] = present;
       if (kIsPlain) stage.filled.arrive();
@@ -138,8 +116,8 @@ class GatheredKeys {
 
  private:
   static constexpr TokenLayout kLayout = TokenLayout::of(Layout);
-  static constexpr int kFp8Panels = kLayout.fp8_channels / kPanelColumns;
-  static constexpr int kLaneColumns = kPanelColumns / kQuadLanes;
+  static constexpr int kFp8Panels = kIsPlain ? 0 : kLayout.fp8_channels / kPanelColumns;
+  static constexpr int kPassRows = kWarpSize / kCopyLanes;
 
   static FMHAGEN_DEVICE int value_thread() { return opaque(threadIdx.x) - kGroupThreads; }
   static FMHAGEN_DEVICE int box_index() { return unsigned(value_thread()) / kWarpSize; }
@@ -151,62 +129,64 @@ class GatheredKeys {
     return shared_.tiles[position.stage()].boxes[box_index()];
   }
 
-  // The first of the two vectors of panel 0 that this thread fills from an FP8 token. The second
-  // differs in one bit of its address.
-  static FMHAGEN_DEVICE uint32_t own_vector(const Box& box) {
-    const unsigned lane = unsigned(value_thread()) % kWarpSize;
-    return box.address(lane / kQuadLanes, lane % kQuadLanes * kLaneColumns);
+  // A token's scales wait in the second panel, where no FP8 values land.
+  static FMHAGEN_DEVICE uint32_t scales_place(const Box& box, int row) {
+    return box.address(row, kPanelColumns);
   }
 
-  // Eight lanes share a row, so that each request is a whole line of the L2 cache.
-  static FMHAGEN_DEVICE void copy_plain(Box& box, SparseToken token) {
-    const unsigned lane = unsigned(value_thread()) % kWarpSize;
-    const int column = lane % kCopyLanes * kVectorElements;
+  // `token` is that of this lane's quad. Eight lanes share a row, so that each request is as long
+  // as a line of the L2 cache.
+  static FMHAGEN_DEVICE void copy(Box& box, SparseToken token) {
+    const unsigned lane = unsigned(value_thread()) % kWarpSize, vector = lane % kCopyLanes;
 #pragma unroll
-    for (int first = 0; first < Box::kRows; first += kWarpSize / kCopyLanes) {
-      const int row = first + lane / kCopyLanes;
-      const T* source = reinterpret_cast<const T*>(
-          __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(token.row), row * kQuadLanes));
+    for (int first = 0; first < Box::kRows; first += kPassRows) {
+      const unsigned row = first + lane / kCopyLanes;
+      const uint64_t start =
+          __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(token.row), row * kQuadLanes);
+      const uint8_t* source = reinterpret_cast<const uint8_t*>(start) + vector * kVectorBytes;
 #pragma unroll
-      for (int panel = 0; panel < Channels / kPanelColumns; ++panel) {
-        copy_vector(box.address(row, column) + panel * Box::kPanelBytes,
-                    source + column + panel * kPanelColumns, source != nullptr);
+      for (int column = 0; column < kFp8Panels * kPanelColumns; column += kPanelRowBytes) {
+        copy_vector(landing_place(box, row, column + vector * kVectorBytes), source + column,
+                    start);
+      }
+      source += kIsPlain ? 0 : kLayout.rotary_offset;
+#pragma unroll
+      for (int panel = kFp8Panels; panel < Channels / kPanelColumns; ++panel) {
+        copy_vector(box.address(row, vector * kVectorElements) + panel * Box::kPanelBytes,
+                    source + (panel - kFp8Panels) * kPanelRowBytes, start);
       }
     }
+    if (kIsPlain || lane % kQuadLanes != 0) return;
+    const uint32_t scales = scales_place(box, lane / kQuadLanes);
+    Layout == FMHAGEN_SPARSE_LAYOUT_FP8_656 ? copy_vector(scales, token.scales, token.row)
+                                            : copy_half_vector(scales, token.scales, token.row);
   }
 
-  // The token's scales wait in the second vector of panel 0.
-  static FMHAGEN_DEVICE void copy_fp8(Box& box, SparseToken token) {
-    const uint32_t first = own_vector(box), second = first ^ kVectorBytes;
-    const int column = lane_index() % kQuadLanes * kLaneColumns;
-    const bool present = token.row != nullptr;
-#pragma unroll
-    for (int panel = 0; panel < kFp8Panels; ++panel) {
-      copy_vector(first + panel * Box::kPanelBytes, token.row + panel * kPanelColumns + column,
-                  present);
-    }
-    if (Layout == FMHAGEN_SPARSE_LAYOUT_FP8_656) {
-      copy_vector(second, token.scales, present);
-    } else {
-      copy_half_vector(second, token.scales, present);
-    }
-    const uint8_t* rotary = token.row + kLayout.rotary_offset + column * kElementBytes;
-    copy_vector(first + kFp8Panels * Box::kPanelBytes, rotary, present);
-    copy_vector(second + kFp8Panels * Box::kPanelBytes, rotary + kVectorBytes, present);
-  }
-
+  // A panel's values are loaded two panels ahead, before any lane stores over them.
   static FMHAGEN_DEVICE void widen_fp8(Box& box) {
-    const uint32_t first = own_vector(box), second = first ^ kVectorBytes;
-    const uint4 scales = load_vector(second);
-    uint4 next = load_vector(first);
+    const unsigned lane = unsigned(value_thread()) % kWarpSize;
+    const unsigned column = lane % kCopyLanes * kVectorElements;
+    __syncwarp();
 #pragma unroll
-    for (int panel = 0; panel < kFp8Panels; ++panel) {
+    for (int first = 0; first < Box::kRows; first += kPassRows) {
+      const unsigned row = first + lane / kCopyLanes;
+      const uint4 scales = load_vector(scales_place(box, row));
       const SparseToken token = {nullptr, reinterpret_cast<const uint8_t*>(&scales)};
-      const float scale = token.scale(Layout, panel * kPanelColumns >> kLayout.log2_group_channels);
-      const uint4 values = next;
-      if (panel + 1 < kFp8Panels) next = load_vector(first + (panel + 1) * Box::kPanelBytes);
-      store_vector(first + panel * Box::kPanelBytes, widen<T>({values.x, values.y}, scale));
-      store_vector(second + panel * Box::kPanelBytes, widen<T>({values.z, values.w}, scale));
+      uint2 values[kFp8Panels];
+      const auto load = [&](int panel) {
+        if (panel >= kFp8Panels) return;
+        values[panel] = load_half_vector(landing_place(box, row, panel * kPanelColumns + column));
+      };
+      load(0), load(1);
+#pragma unroll
+      for (int panel = 0; panel < kFp8Panels; ++panel) {
+        if (panel % 2 == 0) __syncwarp();
+        load(panel + 2);
+        const float scale =
+            token.scale(Layout, panel * kPanelColumns >> kLayout.log2_group_channels);
+        store_vector(box.address(row, column) + panel * Box::kPanelBytes,
+                     widen<T>(values[panel], scale));
+      }
     }
   }
 

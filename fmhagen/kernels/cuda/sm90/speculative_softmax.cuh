@@ -7,7 +7,6 @@
 // cancels that error. The LSE keeps the exact sum.
 #pragma once
 
-#include "cuda/common/mma_instruction.cuh"
 #include "cuda/common/softmax.cuh"
 
 namespace fmhagen::cuda::sm90 {
@@ -67,20 +66,18 @@ class SpeculativeSoftmax : public OnlineSoftmax<kUnits> {
         __all_sync(kWholeWarp, fminf(this->row_max_[0], this->row_max_[1]) > -FLT_MAX);
   }
 
-  // A product with a column of ones gives every lane of a quad its rows' whole sums.
+  // A product with a column of ones would take fewer instructions, but wait for the tensor cores.
   template <int Columns>
   FMHAGEN_DEVICE void add_rounding(const PackedFragment<Columns>& weights, const RowValues& sums) {
-    const uint32_t ones = T::pack(1.0f, 1.0f);
-    Fragment<kMmaColumns> rounded = {};
+    Fragment<Columns> rounded;
+    weights.template unpack<T>(rounded);
+    const RowValues rounded_sums = Base::sum_rows(rounded);
 #pragma unroll
-    for (int i = 0; i < weights.kSteps; ++i) mma<T>(rounded.at, weights.step[i], ones, ones);
-#pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) {
-      rounding_[row] += rounded.at[2 * row] / kQuadLanes - sums.at[row];
-    }
+    for (int row = 0; row < kThreadRows; ++row)
+      rounding_[row] += rounded_sums.at[row] - sums.at[row];
   }
 
-  float rounding_[kThreadRows] = {0.0f, 0.0f};  // over a quad, what rounding added to the row sum
+  float rounding_[kThreadRows] = {0.0f, 0.0f};  // what rounding added to the row sum
   bool all_rows_have_max_ = false;              // of the whole warp
 };
 
