@@ -167,7 +167,7 @@ class GatheredKeys {
     const unsigned lane = unsigned(value_thread()) % kWarpSize;
     const unsigned column = lane % kCopyLanes * kVectorElements;
     __syncwarp();
-#pragma unroll
+#pragma unroll 1
     for (int first = 0; first < Box::kRows; first += kPassRows) {
       const unsigned row = first + lane / kCopyLanes;
       const uint4 scales = load_vector(scales_place(box, row));
