@@ -19,6 +19,7 @@ Timer = Callable[[Call], float]  # seconds that one call takes
 ROUNDS = 3
 _BURST_MS = 25
 _WARM_UP_MS = 5
+_GRAPH_MS = 3  # triton replays the graph ten times
 _REST_SECONDS = 0.05
 _CPU_CALLS = 5
 _HOST_CALLS = 200  # few enough that the GPU's launch queue never fills
@@ -48,6 +49,14 @@ def graph_seconds(call: Call) -> float:
     with torch.cuda.graph(graph, stream=stream):
         call()
     return gpu_seconds(graph.replay)
+
+
+def back_to_back_seconds(call: Call) -> float:
+    """From a CUDA graph of many calls, as in a step of decoding. L2 is not flushed."""
+    from triton.testing import do_bench_cudagraph
+
+    rest()
+    return float(do_bench_cudagraph(call, rep=_GRAPH_MS)) / 1e3
 
 
 def _wall_seconds(call: Call, count: int = 1) -> float:

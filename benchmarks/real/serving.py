@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.common import OURS, Call, Case, graph_seconds
+from benchmarks.common import OURS, Call, Case, back_to_back_seconds
 from benchmarks.real.held import held_seconds
 from benchmarks.real.size import Size, lognormal_lengths
 from benchmarks.serving import shuffled_pages
@@ -79,7 +79,7 @@ def cases(size: Size) -> Iterator[Case]:
         return Case(name, "us", 0, calls)
 
     for name, step in STEPS.items():
-        timer = graph_seconds if name.startswith("decode") else None
+        timer = back_to_back_seconds if name.startswith("decode") else None
         yield replace(case(f"serving/{name}", step), timer=timer)
     held = case("held/decode", Step((1,) * 64, (4096,) * 64))
     yield replace(held, timer=held_seconds)

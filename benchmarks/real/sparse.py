@@ -7,7 +7,7 @@ from types import ModuleType
 import torch
 
 from benchmarks import peers
-from benchmarks.common import OURS, Call, Case, graph_seconds
+from benchmarks.common import OURS, Call, Case, back_to_back_seconds
 from benchmarks.real.size import Size
 from benchmarks.serving import LATENT_DIM, LATENT_DIM_V
 from fmhagen.compat import flash_mla
@@ -63,4 +63,4 @@ def cases(size: Size) -> Iterator[Case]:
         yield Case(f"sparse/prefill-h{heads}-s{keys}", "TFLOP/s", flops, calls)
     for batch in 2, 64, 128:
         calls = {name: partial(decode, each, size, batch) for name, each in libraries.items()}
-        yield Case(f"sparse/decode-b{batch}", "us", 0, calls, timer=graph_seconds)
+        yield Case(f"sparse/decode-b{batch}", "us", 0, calls, timer=back_to_back_seconds)

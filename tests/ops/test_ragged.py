@@ -8,25 +8,24 @@ from tests.ops import calls
 WITH_OUT = (calls.decode, calls.ragged_append, calls.fp8_append, calls.fp8_latent)
 
 
-def test_a_sequence_gets_what_it_would_alone_and_on_the_cpu_the_same_bits(place):
-    """On a GPU, a decode beside a prompt runs on a taller tile than alone."""
+def test_a_sequence_gets_the_same_bits_as_alone(place):
     call = calls.ragged_append(place).changed(split_size=16)
     together, lse = call.cloned()(return_lse=True)
-    exactly = {"rtol": 0, "atol": 0} if together.is_cpu else {"rtol": 2**-6, "atol": 2**-7}
     for index, (start, end) in enumerate(call["cu_seqlens_q"].unfold(0, 2, 1).tolist()):
         own = {name: call[name][None, start:end] for name in "qkv"}
         own |= {name: call[name][index : index + 1] for name in ("cache_seqlens", "block_table")}
         alone = call.cloned()(**own, cu_seqlens_q=None, max_seqlen_q=None, return_lse=True)
         torch.testing.assert_close(
-            alone, (together[None, start:end], lse[None, :, start:end]), **exactly
+            alone, (together[None, start:end], lse[None, :, start:end]), rtol=0, atol=0
         )
 
 
 def test_rows_past_the_last_offset_are_not_appended_and_get_zeros(place):
-    call = calls.ragged_append(place).changed(cu_seqlens_q=calls.indices([0, 1, 4], place))
+    offsets = calls.indices([0, 1, 4], place)
+    call = calls.ragged_append(place).changed(cu_seqlens_q=offsets, split_size=16)
     padded, exact = call.cloned(), call.cloned()
     out = padded()
-    torch.testing.assert_close(out[:4], exact(**{name: call[name][:4] for name in "qkv"}))
+    assert torch.equal(out[:4], exact(**{name: call[name][:4] for name in "qkv"}))
     assert not out[4:].any() and torch.equal(padded["k_cache"], exact["k_cache"])
 
 

@@ -120,7 +120,7 @@ struct SplitPlan {
   static constexpr int kMostSteps = 1 << 30;
   static constexpr int kMostRows = 1 << 27;
   static constexpr int kMostTiles = 8;
-  static constexpr int kLeastSteps = 3;  // fewer would not pay for the combine
+  static constexpr int kLeastSteps = 2;  // fewer would not pay for the combine
   static constexpr int kIdleRatio = 24;  // at most one worker in this many idles
   static constexpr int kWaves = 4;
   static constexpr int kFillingWaves = 3;

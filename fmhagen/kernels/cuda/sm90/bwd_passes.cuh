@@ -22,12 +22,16 @@ class LateDq {
     first_row_ = steps_.params.scratch.first_row(shape, queries, steps_.sequence, 0);
   }
 
-  FMHAGEN_DEVICE void hand_over(const typename Steps::Rounded& gradients) {
+  // The fence waits for the stores. With 128 queries a step, it pays to start the products first.
+  template <class Start>
+  FMHAGEN_DEVICE void hand_over(const typename Steps::Rounded& gradients, Start start_products) {
     Barrier& filled = shared_.handover_ring.acquire(steps_.step);
     shared_.handover[shared_.handover_ring.stage(steps_.step)].store(gradients, steps_.warp_row);
+    if constexpr (kSplitsQueries) start_products();
     fence_async_proxy();
     __syncwarp();
     if (elect_one()) filled.arrive();
+    if constexpr (!kSplitsQueries) start_products();
   }
 
   FMHAGEN_DEVICE void start(Fragment<kGroupRows>& dq) {
@@ -105,10 +109,16 @@ FMHAGEN_DEVICE void consume_keys(BwdSteps<Config>& steps) {
     steps.get_weights_and_their_gradients(scores, weights, gradients);
     steps.to_score_gradients(gradients, scores, weights, rounded_gradients);
     steps.start_dv(dv, weights);
-    if constexpr (kFused) late_dq.hand_over(rounded_gradients);
     Fragment<kGroupRows> dq;
-    if constexpr (decltype(has_late_dq)::kValue) late_dq.start(dq);
-    steps.start_dqk(dk, rounded_gradients);
+    const auto start_dq_and_dk = [&] {
+      if constexpr (decltype(has_late_dq)::kValue) late_dq.start(dq);
+      steps.start_dqk(dk, rounded_gradients);
+    };
+    if constexpr (kFused) {
+      late_dq.hand_over(rounded_gradients, start_dq_and_dk);
+    } else {
+      start_dq_and_dk();
+    }
     wait_products<1>(dv, weights);
     steps.release_v();
     if constexpr (decltype(has_late_dq)::kValue) {
