@@ -51,3 +51,8 @@ def test_each_target_of_a_module_launches_its_own_kernel(events):
 def test_the_callers_context_stays_current(events):
     assert ["set_device"] not in events(True)
     assert ["set_device"] in events(False)
+
+
+@pytest.mark.parametrize(("knows_context", "expected"), [(True, "01"), (False, "0011")])
+def test_shared_memory_is_reserved_once_in_each_context(events, knows_context, expected):
+    assert "".join(event[1] for event in events(knows_context) if event[0] == "reserve") == expected

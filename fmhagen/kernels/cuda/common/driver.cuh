@@ -30,6 +30,15 @@ inline Context current_context() {
   return context;
 }
 
+constexpr unsigned long long kUnknownContext = ~0ull;
+
+// Unlike a context's handle, its id is not used again after a reset of the device.
+inline unsigned long long current_context_id() {
+  static const auto get = driver_function<int(Context, unsigned long long*)>("cuCtxGetId");
+  unsigned long long id;
+  return get && get(nullptr, &id) == 0 ? id : kUnknownContext;
+}
+
 inline void set_current_context(Context context) {
   static const auto set = driver_function<int(Context)>("cuCtxSetCurrent");
   if (set) set(context);

@@ -85,11 +85,16 @@ Status waits_for_previous_kernel(int device, bool& waits) {
   return {};
 }
 
-// Lets a kernel have more shared memory than the default limit.
+// Lets a kernel have more shared memory than the default limit, which lasts as long as the context.
+// `bytes` is the same in all of a kernel's launches.
 template <auto kKernel>
 Status reserve_shared_memory(int bytes) {
+  thread_local unsigned long long reserved_in = kUnknownContext;
+  const unsigned long long context = current_context_id();
+  if (context != kUnknownContext && context == reserved_in) return {};
   const cudaError_t error =
       cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+  if (error == cudaSuccess) reserved_in = context;
   if (error != cudaErrorInvalidValue) return check(error);
   return {Code::device_error,
           "this GPU has less shared memory than the instance was built for; build on this machine "
