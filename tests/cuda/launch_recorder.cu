@@ -1,5 +1,5 @@
-// Calls two targets' append instances on a pretended H100, and prints how each was launched. Then it
-// reserves shared memory in several contexts. The linker's --wrap sends CUDA's functions here.
+// Calls two targets' append instances on a pretended H100, and prints how each was launched. Then
+// it reserves shared memory in several contexts. The linker's --wrap sends CUDA's functions here.
 #include <cuda_runtime.h>
 #include <stdio.h>
 #include <stdlib.h>

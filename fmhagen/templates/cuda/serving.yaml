@@ -145,49 +145,62 @@ apis:
         companions: {<<: *combine, narrow: {<<: *narrow, family: cuda}}
         supports: &features [varlen, paged, masked, local, softcap, alibi, sinks]
         space: &space
-          - *dtypes
-          - rows: *columns
-            cases:
-              - when: target == 'sm90' and not force_fallback and not small_tiles
-                values:
-                  - [64, 1, 4, 1, 64, 4]
-                  - [64, 8, 1, 1, 128, 3]
-                  - [128, 1, 4, 1, 64, 3]
-                  - [128, 8, 1, 1, 128, 3]
-                  - [256, 1, 2, 2, 32, 3]
-                  - [256, 8, 1, 1, 64, 2]
-                  - [512, 1, 2, 2, 32, 3]
-                  - [512, 4, 1, 2, 32, 2]
-              - when: *roomy
-                values:
-                  - [64, 1, 4, 1, 64, 4]
-                  - [64, 4, 1, 1, 64, 3]
-                  - [128, 1, 4, 1, 64, 3]
-                  - [128, 4, 1, 1, 64, 2]
-                  - [256, 1, 2, 2, 32, 3]
-                  - [256, 4, 1, 1, 32, 2]
-                  - [512, 1, 2, 2, 32, 2]
-                  - [512, 4, 1, 2, 16, 2]
-              - when: *cramped
-                values:
-                  - [64, 1, 4, 1, 64, 3]
-                  - [64, 4, 1, 1, 64, 3]
-                  - [128, 1, 2, 2, 32, 3]
-                  - [128, 4, 1, 1, 32, 2]
-                  - [256, 1, 1, 4, 16, 3]
-                  - [256, 2, 1, 2, 16, 2]
-              - values:
-                  - [64, 1, 4, 1, 64, 4]
-                  - [64, 4, 1, 1, 64, 3]
-                  - [128, 1, 2, 2, 32, 5]
-                  - [128, 4, 1, 1, 64, 2]
-                  - [256, 1, 2, 2, 32, 2]
-                  - [256, 4, 1, 1, 32, 2]
-                  - [512, 1, 1, 4, 16, 2]
-                  - [512, 2, 1, 2, 16, 2]
-          - let: {hdim_v: hdim, latent: false, wgmma: row_warps >= 8}
-          - *sizes
-          - *fits
+          - let: {reader: "'cache'"}
+          - &cache-tiles
+            - *dtypes
+            - rows: *columns
+              cases:
+                # Widening FP8 keys needs more blocks on a multiprocessor, and so fewer stages.
+                - when: target == 'sm90' and not force_fallback and not small_tiles and reader == 'fp8'
+                  values:
+                    - [64, 1, 4, 1, 64, 4]
+                    - [64, 8, 1, 1, 128, 3]
+                    - [128, 1, 4, 1, 64, 2]
+                    - [128, 8, 1, 1, 128, 3]
+                    - [256, 1, 2, 2, 32, 3]
+                    - [256, 8, 1, 1, 64, 2]
+                    - [512, 1, 2, 2, 32, 3]
+                    - [512, 4, 1, 2, 32, 2]
+                - when: target == 'sm90' and not force_fallback and not small_tiles
+                  values:
+                    - [64, 1, 4, 1, 64, 4]
+                    - [64, 8, 1, 1, 128, 3]
+                    - [128, 1, 4, 1, 64, 3]
+                    - [128, 8, 1, 1, 128, 3]
+                    - [256, 1, 2, 2, 32, 3]
+                    - [256, 8, 1, 1, 64, 2]
+                    - [512, 1, 2, 2, 32, 3]
+                    - [512, 4, 1, 2, 32, 2]
+                - when: *roomy
+                  values:
+                    - [64, 1, 4, 1, 64, 4]
+                    - [64, 4, 1, 1, 64, 3]
+                    - [128, 1, 4, 1, 64, 3]
+                    - [128, 4, 1, 1, 64, 2]
+                    - [256, 1, 2, 2, 32, 3]
+                    - [256, 4, 1, 1, 32, 2]
+                    - [512, 1, 2, 2, 32, 2]
+                    - [512, 4, 1, 2, 16, 2]
+                - when: *cramped
+                  values:
+                    - [64, 1, 4, 1, 64, 3]
+                    - [64, 4, 1, 1, 64, 3]
+                    - [128, 1, 2, 2, 32, 3]
+                    - [128, 4, 1, 1, 32, 2]
+                    - [256, 1, 1, 4, 16, 3]
+                    - [256, 2, 1, 2, 16, 2]
+                - values:
+                    - [64, 1, 4, 1, 64, 4]
+                    - [64, 4, 1, 1, 64, 3]
+                    - [128, 1, 2, 2, 32, 5]
+                    - [128, 4, 1, 1, 64, 2]
+                    - [256, 1, 2, 2, 32, 2]
+                    - [256, 4, 1, 1, 32, 2]
+                    - [512, 1, 1, 4, 16, 2]
+                    - [512, 2, 1, 2, 16, 2]
+            - let: {hdim_v: hdim, latent: false, wgmma: row_warps >= 8}
+            - *sizes
+            - *fits
       cuda_mods:
         <<: *mma
         fragments: true
@@ -199,7 +212,7 @@ apis:
         <<: *fp8
         companions: {<<: *combine, narrow: {<<: *narrow, family: cuda_fp8}}
         supports: *features
-        space: &fp8-space [*space, {let: {reader: "'fp8'"}}]
+        space: &fp8-space [{let: {reader: "'fp8'"}}, *cache-tiles]
       cuda_fp8_mods:
         <<: *fp8
         fragments: true

@@ -21,10 +21,9 @@ class MlaValues {
 
   FMHAGEN_DEVICE void run(PipelinePosition& position) {
     keys_.start_values(position);
-    RowTotals totals = {};
     out_.fill(0.0f);
 #pragma unroll 1
-    for (int block = keys_.blocks.begin; block < keys_.blocks.end; ++block, ++position.count) {
+    for (int block = keys_.blocks.begin;; ++block, ++position.count) {
       const bool refills = keys_.refills(warp_) && block + kMlaStages < keys_.blocks.end;
       typename Keys::Place next = {};
       if (refills) next = keys_.locate(block + kMlaStages);
@@ -35,10 +34,13 @@ class MlaValues {
       start_product(shared_.tiles[position.stage()], stage.correction[quad()]);
       if (block + kMlaStages - 1 < keys_.blocks.end) keys_.finish_load(position + (kMlaStages - 1));
       wait_products<0>(out_);
-      if (block == keys_.blocks.end - 1) totals = shared_.totals[quad()];
+      if (block == keys_.blocks.end - 1) break;
       stage.freed.arrive();
       if (refills) keys_.load(position + kMlaStages, block + kMlaStages, next);
     }
+    const RowTotals totals = shared_.totals[quad()];
+    shared_.stages[position.stage()].freed.arrive();
+    ++position.count;
     out_.scale_rows(totals.out_scale);
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
@@ -52,7 +54,9 @@ class MlaValues {
  private:
   static constexpr int kColumns = kLatentDim / kValueGroups;
 
-  static FMHAGEN_DEVICE int quad() { return threadIdx.x % kGroupThreads / kQuadLanes; }
+  static FMHAGEN_DEVICE int quad() {
+    return unsigned(opaque(threadIdx.x)) % kGroupThreads / kQuadLanes;
+  }
 
   FMHAGEN_DEVICE int first_column() const { return warp_ / kGroupWarps * kColumns; }
 
