@@ -3,13 +3,16 @@
 import os
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
 
 from fmhagen.build_support.wheels.platform_tag import linux_tag
+from fmhagen.cli import main
 from tests.build.project import run
 
 FMHAGEN = (sys.executable, "-m", "fmhagen")
@@ -93,6 +96,19 @@ def test_shards_make_the_same_wheel_and_its_tag_fits_this_machine(tmp_path):
 def test_a_bad_name_is_refused_before_anything_is_written(name, tmp_path):
     done = run(*FMHAGEN, "wheel", *SELECTION, "--name", name, "-o", tmp_path / "dist", status=2)
     assert "--name" in done.stderr and not (tmp_path / "dist").exists()
+
+
+@pytest.mark.parametrize("command", [("wheel", *SELECTION), ("shim", "flash_attn")])
+def test_a_copy_that_is_not_installed_says_so_before_anything_is_written(
+    command, tmp_path, monkeypatch
+):
+    installed_version = metadata.version
+    monkeypatch.setattr(
+        metadata, "version", lambda name: installed_version(name.replace("fmhagen", "absent"))
+    )
+    done = CliRunner().invoke(main, [*command, "-o", str(tmp_path / "dist")])
+    assert done.exit_code == 2 and "not installed" in done.output
+    assert not (tmp_path / "dist").exists()
 
 
 @pytest.mark.parametrize(

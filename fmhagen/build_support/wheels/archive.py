@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from fmhagen.build_support.errors import SettingError
 from fmhagen.build_support.workspace import write_output
 
 ANY_PLATFORM = "any"
@@ -38,7 +39,13 @@ class Distribution:
 
 
 def own_version() -> str:
-    return metadata.version("fmhagen")
+    try:
+        return metadata.version("fmhagen")
+    except metadata.PackageNotFoundError:
+        raise SettingError(
+            "a wheel records fmhagen's version, but this copy is not installed; "
+            "run `pip install -e .` in its folder"
+        ) from None
 
 
 def escaped(name: str) -> str:

@@ -43,7 +43,9 @@ def compile_shard(plan: Plan, part: tuple[int, int], execution: Execution) -> No
 def build_wheel(plan: Plan, name: str, folder: Path, execution: Execution) -> tuple[Path, float]:
     """Returns the wheel, and the summed seconds of the compiles that made its objects."""
     plans, root = _plans_by_target(plan), f"{layout.NAMESPACE}/{escaped(name)}"
-    folder.mkdir(parents=True, exist_ok=True)  # fails before the compiles, not after them
+    # These two can fail, and so come before the compiles.
+    version = own_version()
+    folder.mkdir(parents=True, exist_ok=True)
     files, modules, libraries, seconds = {}, [], [], 0.0
     with tempfile.TemporaryDirectory(prefix="fmhagen-") as scratch:
         for own in plans:
@@ -67,7 +69,7 @@ def build_wheel(plan: Plan, name: str, folder: Path, execution: Execution) -> tu
     manifest = {"format": layout.FORMAT, "modules": modules[::-1]}
     files[f"{root}/{layout.MANIFEST}"] = json.dumps(manifest).encode()
     summary = f"Kernels built by fmhagen for {', '.join(own.targets[0].name for own in plans)}"
-    return write_wheel(Distribution(name, own_version(), summary, platform), files, folder), seconds
+    return write_wheel(Distribution(name, version, summary, platform), files, folder), seconds
 
 
 def _plans_by_target(plan: Plan) -> list[Plan]:
