@@ -74,6 +74,19 @@ def _underscored(token: str) -> str:
     return token.replace("-", "_")
 
 
+def _print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if not wanted or context.resilient_parsing:
+        return
+    metadata = importlib.import_module("importlib.metadata")
+    try:
+        click.echo(f"fmhagen, version {metadata.version('fmhagen')}")
+    except metadata.PackageNotFoundError:
+        raise _Refusal(
+            "this copy is not installed, so it has no version; run `pip install -e .` in its folder"
+        ) from None
+    context.exit()
+
+
 @click.group(
     "fmhagen",
     cls=_Program,
@@ -82,7 +95,8 @@ def _underscored(token: str) -> str:
 )
 @selection_flags
 @output_flags
-@click.version_option(package_name="fmhagen", prog_name="fmhagen")
+@click.option("--version", is_flag=True, expose_value=False, is_eager=True, callback=_print_version,
+              help="Show the version and exit.")  # fmt: skip
 @click.pass_context
 def main(
     context: click.Context,

@@ -1,9 +1,10 @@
-"""`--help` and shell completion."""
+"""`--help`, `--version` and shell completion."""
 
 import os
 import shlex
 import subprocess
 import sysconfig
+from importlib import metadata
 
 import click
 import pytest
@@ -26,6 +27,15 @@ def test_a_misspelt_command_gets_the_choices():
     result = CliRunner().invoke(main, ["biuld"])
     assert result.exit_code == 2
     assert "build" in result.output
+
+
+def test_the_version_is_the_installed_one_or_a_clear_error(monkeypatch):
+    installed_version = metadata.version
+    result = CliRunner().invoke(main, ["--version"])
+    assert result.output == f"fmhagen, version {installed_version('fmhagen')}\n"
+    monkeypatch.setattr(metadata, "version", lambda name: installed_version("absent"))
+    result = CliRunner().invoke(main, ["--version"])
+    assert result.exit_code == 2 and "not installed" in result.output
 
 
 def completions(line):
