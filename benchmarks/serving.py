@@ -91,6 +91,9 @@ PREFILL = [
     Shape(8, 6000, queries=300),
     Shape(2, 8192, 32, 8, 64, queries=1024),
     Shape(2, 8192, 16, 8, 256, queries=1024),
+    Shape(2, 8192, 28, 4, queries=1024),
+    Shape(2, 8192, 40, 40, queries=1024),
+    Shape(2, 8192, 16, 1, queries=2048),
 ]
 
 
@@ -195,6 +198,14 @@ SUITES = [
         {OURS: partial(_pages_of_64, uneven=True), "even": _pages_of_64},
     ),
     _suite("prefill", PREFILL, {OURS: _pages_of_16, "attention": uncached} | _PAGED),
+    *(
+        _suite(
+            f"pages_of_{size}",
+            [PREFILL[0], PREFILL[2], DECODE[1], IRREGULAR[1]],
+            {OURS: partial(paged, page_size=size), "pages_of_16": _pages_of_16},
+        )
+        for size in (1, 64, 256)
+    ),
     _suite("prefill_fp8_cache", PREFILL, {OURS: over_fp8_pages, "bf16_cache": _pages_of_16}),
     _suite("decode_fp8_cache", DECODE, {OURS: over_fp8_pages, "bf16_cache": _pages_of_16}),
     _suite("mla", MLA, _LATENT),
