@@ -94,22 +94,6 @@ struct ScorePlace {
         tensor, [&](int i, const Element* element) { visit(i, *in_global(element)); });
   }
 
-  // Starts to bring the fragment's part of a bias with contiguous rows into L1.
-  template <int Columns, class Element>
-  FMHAGEN_DEVICE void prefetch(const fmhagen_score_tensor& tensor) const {
-    static_assert(!Transposed);
-    constexpr int kRowLanes = kQuadLanes / kThreadRows, kLineElements = 128 / sizeof(Element);
-    if (tensor.key_stride != 1 || first_column < 0) return;
-    const bool is_second = lane_index() / kRowLanes % kThreadRows;
-    const Element* own =
-        is_second ? row_start<const Element>(tensor, 1) : row_start<const Element>(tensor, 0);
-#pragma unroll
-    for (int column = 0; column < Columns; column += kRowLanes * kLineElements) {
-      const int at = first_column + column + lane_index() % kRowLanes * kLineElements;
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(own + lesser(at, columns() - 1)));
-    }
-  }
-
  private:
   // A load costs L1 a cycle for each row that it touches, however little it takes of them. So for a
   // 16-bit bias each lane loads whole vectors, which its quad then shares out. False if it cannot.

@@ -160,15 +160,6 @@ class Scoring {
     apply(scores, place, state, unused);
   }
 
-  // For a fragment that apply() will soon get.
-  template <int Columns>
-  FMHAGEN_DEVICE void prefetch_bias(const ScorePlace<>& place) const {
-    if constexpr (kHasBias) {
-      if (policies_.bias_kind == FMHAGEN_BIAS_KIND_SAME) place.prefetch<Columns, T>(bias_);
-      if (policies_.bias_kind == FMHAGEN_BIAS_KIND_FP32) place.prefetch<Columns, float>(bias_);
-    }
-  }
-
   // Zeroes the dropped weights, and calls visit(i, kept) for each. Only if drops().
   template <int Columns, bool Transposed, class Visit>
   FMHAGEN_DEVICE void drop(PackedFragment<Columns>& weights, const ScorePlace<Transposed>& place,

@@ -131,21 +131,18 @@ class FwdConsumer {
     products.finish_tile();
   }
 
-  FMHAGEN_DEVICE ScorePlace<> place_at(int first_key) const {
-    return {tile().sequence,
-            tile().window,
-            {head_at(own_row(0)), head_at(own_row(1))},
-            {query_at(own_row(0)), query_at(own_row(1))},
-            first_key};
-  }
-
   FMHAGEN_DEVICE void softmax_step(Scores& scores, Products& products, Visit visit,
                                    bool needs_mask) const {
     const int first_key = visit.block * kBlockKeys;
-    const auto place = [&] { return place_at(first_key); };
+    const auto place = [&] {
+      return ScorePlace<>{tile().sequence,
+                          tile().window,
+                          {head_at(own_row(0)), head_at(own_row(1))},
+                          {query_at(own_row(0)), query_at(own_row(1))},
+                          first_key};
+    };
     products.finish_scores(scores);
     params_.scoring.apply(scores, place(), visit.state);
-    params_.scoring.template prefetch_bias<kBlockKeys>(place_at(first_key - kBlockKeys));
     if (needs_mask) {
       const ScorePlace<> at = place();
       mask_scores(scores, {at.window.keys_of(at.row[0]), at.window.keys_of(at.row[1])}, first_key);
