@@ -73,6 +73,19 @@ def test_empty_splits_merge_to_zero_and_minus_infinity(memory, splits):
     assert_right(out[2:], q[2:], cache[2:, :1000], cache[2:, :1000], causal=True)
 
 
+@pytest.mark.bounds
+@pytest.mark.parametrize("fraction", [1, 8], ids=["full", "mostly_empty"])
+def test_a_large_cache_is_shared_out_whole_however_full_it_is(backend, memory, fraction):
+    """Long shares taper over two waves of workers, and short ones leave the second wave idle."""
+    on_gpu = backend.device == "cuda"
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count if on_gpu else 8
+    capacity = 2048 * multiprocessors
+    parts = (0.97, 0, 0.004, 0.31, 0.013, 0.55)
+    lengths = tuple(int(part * capacity / fraction) for part in parts)
+    case = Cached(lengths=lengths, lengths_q=(1,) * len(parts), capacity=capacity, page_size=16)
+    assert case.faults(memory) == []
+
+
 @pytest.mark.parametrize("page_size", [0, 16])
 @pytest.mark.parametrize("rotary", [False, True], ids=["plain", "rotary"])
 def test_decoding_token_by_token_equals_one_causal_prefill(memory, page_size, rotary):

@@ -1,7 +1,7 @@
 // The host's half of split-KV scheduling: what can be settled without knowing the lengths.
 //
 // This is stream-K applied to Flash-Decoding. The work of the whole batch is counted in steps, and
-// each worker takes an equal share of consecutive steps, whichever sequences they belong to.
+// each worker takes a share of consecutive steps, whichever sequences they belong to.
 //
 //   row     one query of one of a KV head's query heads
 //   chunk   up to 8 neighbouring tiles of one sequence's rows
@@ -47,6 +47,34 @@ struct Partials {
   int most_shares;
 };
 
+// How the steps are divided: past the idle workers, worker w begins at w * length + growth * w * w.
+struct Shares {
+  int total_steps;
+  int workers;
+  int idle_workers;
+  int length;
+  float growth;
+
+  FMHAGEN_INLINE int begin(int worker) const {
+    if (worker == workers) return total_steps;
+    const int w = greater(worker - idle_workers, 0);
+    return lesser(w * length + static_cast<int>(growth * w * w), total_steps);
+  }
+
+  FMHAGEN_INLINE Range of(int worker) const { return {begin(worker), begin(worker + 1)}; }
+
+  // The worker that takes a step.
+  FMHAGEN_INLINE int owner(int step) const {
+    if (growth == 0.0f) return idle_workers + step / length;
+    Range among = {0, workers};
+    while (among.size() > 1) {
+      const int middle = (among.begin + among.end) / 2;
+      among = begin(middle) <= step ? Range{middle, among.end} : Range{among.begin, middle};
+    }
+    return among.begin;
+  }
+};
+
 struct SplitPlan {
   fmhagen_fwd_splitkv_args args;
   Range own_rows;  // it takes the sequences that have so many
@@ -62,21 +90,22 @@ struct SplitPlan {
   // end where the workers' shares do, which depends on the whole batch.
   bool fixed;
   Divisor workers;
-  Divisor chunks;     // of the whole batch; fewer if sequences are packed
-  int likely_splits;  // of a chunk, were all lengths equal; 1 with fixed splits
+  Divisor even_workers;  // those that work if shares are equal: all, or the first of two waves
+  Divisor chunks;        // of the whole batch; fewer if sequences are packed
+  int likely_splits;     // of a chunk, were all lengths equal; 1 with fixed splits
   Partials partials;
 
   int64_t blocks() const { return workers.value() * worker_blocks(); }
 
-  // The steps in each worker's share.
-  FMHAGEN_INLINE int share(int total_steps) const {
-    const int even = greater(workers.ceil_quotient(total_steps), least_share());
-    // Where all chunks seem equally long, a few idle workers cost less than splitting every chunk.
-    const int whole_chunks = chunks.quotient(total_steps) * workers.ceil_quotient(chunks.value());
-    return chunks.remainder(total_steps) == 0 && even <= whole_chunks &&
-                   whole_chunks - even <= even / kIdleRatio
-               ? whole_chunks
-               : even;
+  // Long shares taper over two waves, from the first worker to start to the last. A worker that has
+  // to wait for a multiprocessor, because another stream holds some, then delays the call little.
+  FMHAGEN_INLINE Shares shares(int total_steps) const {
+    const int all = workers.value(), idle = all - even_workers.value();
+    const int length = even_share(total_steps);
+    if (idle == 0 || length < kLongShare) return {total_steps, all, idle, length, 0.0f};
+    const int shortest = greater(length / kTaperRatio, least_share());
+    const float growth = static_cast<float>(total_steps - all * shortest) / (all * all);
+    return {total_steps, all, 0, shortest, growth};
   }
 
   // A worker's share can end one chunk and start another, which takes two slots.
@@ -108,7 +137,7 @@ struct SplitPlan {
         chunks.value() / shape.batch * worker_blocks() >= kFillingWaves * resident_blocks;
     choose_steps(kernel, fills_device);
     FMHAGEN_TRY(require(most_steps() <= kMostSteps, "the call has more than 2^30 splits"));
-    choose_workers(resident_blocks, fills_device);
+    choose_workers(kernel, resident_blocks, fills_device);
 
     partials = {};
     if (step_keys.value() >= capacity() || (!fixed && workers.value() == 1))
@@ -120,8 +149,10 @@ struct SplitPlan {
   static constexpr int kMostSteps = 1 << 30;
   static constexpr int kMostRows = 1 << 27;
   static constexpr int kMostTiles = 8;
-  static constexpr int kLeastSteps = 2;  // fewer would not pay for the combine
-  static constexpr int kIdleRatio = 24;  // at most one worker in this many idles
+  static constexpr int kLeastSteps = 2;   // fewer would not pay for the combine
+  static constexpr int kIdleRatio = 24;   // at most one worker in this many idles
+  static constexpr int kLongShare = 32;   // steps; in a shorter one a second start would show
+  static constexpr int kTaperRatio = 16;  // of an even share to the shortest
   static constexpr int kWaves = 4;
   static constexpr int kFillingWaves = 3;
 
@@ -131,6 +162,17 @@ struct SplitPlan {
     return int64_t{chunks.value()} * (entry_steps + step_keys.ceil_quotient(capacity()));
   }
   FMHAGEN_INLINE int least_share() const { return fixed ? 1 : entry_steps + kLeastSteps; }
+
+  FMHAGEN_INLINE int even_share(int total_steps) const {
+    const int even = greater(even_workers.ceil_quotient(total_steps), least_share());
+    // Where all chunks seem equally long, a few idle workers cost less than splitting every chunk.
+    const int whole_chunks =
+        chunks.quotient(total_steps) * even_workers.ceil_quotient(chunks.value());
+    return chunks.remainder(total_steps) == 0 && even <= whole_chunks &&
+                   whole_chunks - even <= even / kIdleRatio
+               ? whole_chunks
+               : even;
+  }
 
   // Packed sequences differ in their number of tiles, so their chunks are single tiles: otherwise
   // some of a worker's blocks would idle.
@@ -160,14 +202,18 @@ struct SplitPlan {
 
   // One wave of workers is enough if all steps cost the same and a worker has few blocks. Otherwise
   // there are several waves, which the hardware's block scheduler balances.
-  void choose_workers(int resident_blocks, bool fills_device) {
+  void choose_workers(const SplitKernelTraits& kernel, int resident_blocks, bool fills_device) {
     const bool uneven = fixed || chunks.value() > args.shape.batch;
     const int waves = uneven || worker_blocks() * kWaves > resident_blocks ? kWaves : 1;
     const int64_t most = ceil_div<int64_t>(most_steps(), least_share());
-    workers = fills_device
-                  ? chunks
-                  : Divisor(clamp<int64_t>(waves * resident_blocks / worker_blocks(), 1, most));
-    likely_splits = fixed ? 1 : chunks.ceil_quotient(workers.value());
+    even_workers =
+        fills_device ? chunks
+                     : Divisor(clamp<int64_t>(waves * resident_blocks / worker_blocks(), 1, most));
+    // Starting a share costs little only while another block keeps the multiprocessor busy.
+    const bool may_taper = waves == 1 && !fills_device && kernel.resident_blocks > 1 &&
+                           most_steps() >= int64_t{kLongShare} * even_workers.value();
+    workers = may_taper ? Divisor(2 * even_workers.value()) : even_workers;
+    likely_splits = fixed ? 1 : chunks.ceil_quotient(even_workers.value());
   }
 
   Status take_partials(int slot_rows) {

@@ -31,7 +31,7 @@ struct QueryRow {
 };
 
 // A thread block's place among those of a call. The last worker starts first, because a sequence's
-// last queries see the most keys.
+// last queries see the most keys, and because its share is the longest.
 struct SplitBlock {
   int worker;
   int head_kv;
@@ -130,15 +130,15 @@ class SplitSchedule {
     const auto [before, total_steps] = sum_costs(cost);
 
     const int worker = SplitBlock::of(plan).worker;
-    const int length = plan.share(total_steps);
-    const int begin = worker * length;
-    if (before <= begin && begin < before + cost) {
+    const Shares shares = plan.shares(total_steps);
+    const Range share = shares.of(worker);
+    if (before <= share.begin && share.begin < before + cost) {
       sequence_ = first;
       sequence_start_ = before;
     }
     if (threadIdx.x == 0) {
-      share_ = {begin, lesser(begin + length, total_steps)};
-      length_ = length;
+      shares_ = shares;
+      share_ = share;
     }
     if (keeps_records(plan)) {
       if (plan.fixed && worker == 0) *plan.partials.shares = total_steps;
@@ -174,7 +174,7 @@ class SplitSchedule {
       const bool starts = begin == chunk_begin;
       const bool whole = starts && at == chunk_end;
       if (keeps_records(plan)) {
-        const int last_share = (chunk_end - 1) / (plan.fixed ? 1 : length_);
+        const int last_share = plan.fixed ? chunk_end - 1 : shares_.owner(chunk_end - 1);
         plan.partials.records[share_index] = {index, first_row,
                                               starts && !whole ? last_share - share_index + 1 : 0};
       }
@@ -223,8 +223,8 @@ class SplitSchedule {
   }
 
   int warp_costs_[kWarps];
+  Shares shares_;
   Range share_;
-  int length_;    // of every share but the last
   int sequence_;  // at or before the share's first
   int sequence_start_;
 };
