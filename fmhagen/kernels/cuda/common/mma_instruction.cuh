@@ -8,6 +8,12 @@ namespace fmhagen::cuda {
 constexpr int kMmaColumns = 8;
 constexpr int kMmaValues = 4;  // of the result, in each thread
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kIsTuring = true;
+#else
+constexpr bool kIsTuring = false;
+#endif
+
 // sum (16 x 8) += left (16 x 16) times right (16 x 8).
 template <class T>
 FMHAGEN_DEVICE void mma(float* sum, const uint32_t (&left)[kOperandRegs], uint32_t right_low,

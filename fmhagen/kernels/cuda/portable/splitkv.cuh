@@ -34,8 +34,20 @@ struct WarpProducts {
   template <int Keys, class QueryTile, class KeyTile>
   static FMHAGEN_DEVICE void score(Fragment<Keys> (&scores)[1], const QueryTile& q, int row,
                                    const KeyTile& k, int key) {
-    multiply<T, QueryTile::kColumns>(scores, left_operand<Depth::along_rows>(q, row),
-                                     right_operand<Depth::along_rows>(k, key));
+    // Each instruction truncates its sum, and Turing takes twice as many. Over MLA's 576 channels
+    // that would show in the LSE, so there the thirds are summed apart.
+    constexpr int kChannels = QueryTile::kColumns;
+    constexpr int kPart = kIsTuring && kChannels > 512 ? kChannels / 3 : kChannels;
+    static_assert(kPart % kPanelColumns == 0);
+#pragma unroll
+    for (int first = 0; first < kChannels; first += kPart) {
+      Fragment<Keys> part[1];
+      multiply<T, kPart>(part, left_operand<Depth::along_rows>(q, row, first),
+                         right_operand<Depth::along_rows>(k, key, first));
+#pragma unroll
+      for (int i = 0; i < part[0].kSize; ++i)
+        scores[0].at[i] = first == 0 ? part[0].at[i] : scores[0].at[i] + part[0].at[i];
+    }
   }
 
   template <int Columns, int Keys, class ValueTile>
