@@ -87,6 +87,10 @@ class BwdProducer {
         fetched = walk.fetch(step + 1);
         const int row = visit.block * kBlock;
         Barrier& filled = shared_.qk_ring.acquire(step_);
+        // The threads that read this stage's terms report so on v_ring. If that ring is the
+        // shorter, an earlier step has waited for them.
+        if constexpr (Shared::kThreadsReleaseV && Config::kVStages >= Config::kQkStages)
+          shared_.v_ring.acquire(step_);
         if constexpr (Shared::kHasLists)
           shared_.listed_steps[shared_.qk_ring.stage(step_)] = {start.head, visit.packed()};
         load_streamed(params_.streamed.qk, shared_.qk, filled, start.below(row), shared_.lse,

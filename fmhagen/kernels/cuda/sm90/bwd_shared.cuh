@@ -4,7 +4,7 @@
 //   tile_ring      the producer: a HeldTile                every consumer thread, once copied
 //   held_ring      the producer: the held side's tiles     every consumer warp, after the last step
 //   qk_ring        the producer: streamed q and LSE, or k  every consumer warp, after dk or dq
-//   v_ring         the producer: dout and delta, or v      every consumer warp, after dv or dout.v
+//   v_ring         the producer: dout and delta, or v      the consumers, after dv or dout.v
 //   handover_ring  fused: all consumers, score gradients   all consumers, after dq
 //                  wide_keys: the first group, weights     the second group
 //
@@ -99,9 +99,9 @@ struct BwdShared {
   static constexpr int kConsumerWarps = kBwdGroups * kGroupWarps;
   static constexpr int kDqColumns = BackwardScratch::kBlockColumns;
   static constexpr int kHandovers = 2;
-  // One lane may release for its warp only if a wgmma wait has synchronised the lanes since they
-  // read delta. That is so in every other pass.
-  static constexpr bool kThreadsReleaseV = kPass == Pass::wide_keys;
+  // Where all threads read a step's LSE, delta or ListedStep, each of them releases its v. That one
+  // release also covers what came with qk: see BwdProducer.
+  static constexpr bool kThreadsReleaseV = kHoldsKeys || kHasLists;
   static_assert(!kHoldsKeys || BackwardScratch::kPaddedRows % kBlock == 0);
 
   // What one thread holds of the gradients.

@@ -86,10 +86,11 @@ class FwdConsumer {
     return warp_uniform(kHasLists && tile().visits && !blocks.empty() ? tile().steps : blocks);
   }
 
-  // Call it before the current stage is released.
+  // Call it before the current stage is released. One lane reads, as one releases.
   FMHAGEN_DEVICE Visit visit_at(int step) const {
     if constexpr (!kHasLists) return {step, BlockState::partial};
-    return Visit::unpack(warp_uniform(shared_.visits[shared_.stage_ring.stage(step_)]));
+    const int stage = shared_.stage_ring.stage(step_);
+    return Visit::unpack(warp_uniform(lane_index() == 0 ? shared_.visits[stage] : 0));
   }
 
   FMHAGEN_DEVICE void skip(int stages) {

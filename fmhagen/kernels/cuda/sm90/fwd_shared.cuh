@@ -94,10 +94,10 @@ struct FwdShared {
   Ring<kLiveTiles> tile_ring;
   Barrier next_tile_wanted;
 
-  FMHAGEN_DEVICE void init(int loading_threads = 1) {
+  FMHAGEN_DEVICE void init(int loading_threads = 1, int filling_threads = 1) {
 #pragma unroll
     for (auto& ring : q_ring) ring.init(1, kGroupWarps);
-    stage_ring.init(1, kConsumerWarps);
+    stage_ring.init(filling_threads, kConsumerWarps);
     tile_ring.init(1, kConsumerWarps * kWarpSize + loading_threads);
     next_tile_wanted.init(1);
     fence_async_proxy();

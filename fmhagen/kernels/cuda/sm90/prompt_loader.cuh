@@ -50,7 +50,7 @@ struct PromptShared {
     if constexpr (Config::kHasFp8Keys) {
       for (Barrier& barrier : staging.landed) barrier.init(1);
     }
-    fwd.init(kLoaders * kWarpSize);
+    fwd.init(kLoaders * kWarpSize, Config::kHasFp8Keys ? kWarpSize : 1);
   }
 };
 
@@ -140,7 +140,9 @@ class PromptLoader {
         transpose_values<kTransposedAtOnce>(staging_.v[loader_], stage.previous_v);
     }
     if (has_gathered || Config::kHasFp8Keys) fence_async_proxy();
-    arrive(filled, bytes);
+    // Where the lanes have written the stage themselves, each of them says so.
+    Config::kHasFp8Keys ? filled.arrive_expecting(lane_index() == 0 ? bytes : 0)
+                        : arrive(filled, bytes);
   }
 
   static FMHAGEN_DEVICE void arrive(Barrier& barrier, int bytes) {
