@@ -27,8 +27,10 @@ apis:
           - let: {has_mods: false}
           - &forward-space
             - *variants
-            # `all` adds bias, ALiBi and dropout to softcap.
-            - for: {features: [none, softcap, all]}
+            # `additive` has bias, ALiBi and dropout. `all` has softcap and block lists too, and those
+            # need tiles of 128 queries, which at dim 64 leave the tensor cores waiting for the softmax.
+            - for: {features: [none, softcap, additive, all]}
+            - where: features != 'additive' or not has_mods
             # A tile is 64 queries for each of `groups` warpgroups, by `bn` keys. Tall tiles are faster
             # once they fill the GPU, so a row with `most_tiles` serves only calls with no more.
             - rows: [hdim, hdim_v, groups, bn, stages, most_tiles]
@@ -43,6 +45,9 @@ apis:
                     - [192, 128, 3, 64, 2, 0]
                     - [256, 256, 2, 64, 2, 0]
                     - [512, 512, 2, 32, 2, 0]
+                - when: features == 'additive'
+                  values:
+                    - [64, 64, 4, 64, 4, 0]
                 - values:
                     - [64, 64, 2, 128, 4, 0]
                     - [128, 128, 2, 128, 2, 0]
@@ -50,6 +55,8 @@ apis:
             - *row-bytes
             - let:
                 bm: 64 * groups
+                has_lists: features == 'all' or has_mods
+                adds: features in ['additive', 'all']
                 slice_v: min(hdim_v, 256)  # the columns of the output that one launch makes
                 operand_bytes: >-
                   bm * qk_bytes + stages * bn * (qk_bytes + 128 * ceil_div(slice_v, 64)) + 2048
@@ -66,12 +73,14 @@ apis:
           - call.dtype == dtype and call.hdim <= hdim and call.hdim_v <= hdim_v
           - most_tiles == 0 or call.batch * call.heads * ceil_div(call.seqlen_q, bm) <= most_tiles
           - features != 'softcap' or call.softcap
+          # `all` is the faster while each of its tiles has a multiprocessor to itself.
+          - features != 'additive' or call.batch * call.heads * ceil_div(call.seqlen_q, 128) > 132
         supports:
           - [varlen, masked, local, sinks]
-          - {softcap: features != 'none', block_states: features == 'all' or has_mods}
-          - {bias: features == 'all', alibi: features == 'all', dropout: features == 'all'}
+          - {softcap: "features in ['softcap', 'all']", block_states: has_lists}
+          - {bias: adds, alibi: adds, dropout: adds}
         template: sm90_fwd.cu.j2
-        build: {flags: [*no-textures, *no-cache-hints], cost: 6 if features == 'all' else 4, memory: 300}
+        build: {flags: [*no-textures, *no-cache-hints], cost: 6 if adds else 4, memory: 300}
       sm90_mods:
         <<: *forward
         fragments: true

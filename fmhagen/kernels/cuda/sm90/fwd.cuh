@@ -99,7 +99,8 @@ Status launch_fwd(const fmhagen_fwd_args& args) {
 
   Setup setup = {{params.q, params.k, params.v, params.out}, shape.batch, nullptr};
   (Shared::kHasLists && lists.exist() ? lists.counter : setup.counter) = counter;
-  FMHAGEN_TRY(write_lists<typename Config::Scoring>(lists, args.device));
+  if constexpr (Shared::kHasLists)
+    FMHAGEN_TRY(write_lists<typename Config::Scoring>(lists, args.device));
   FMHAGEN_TRY(run_setup(setup, args.device));
   const Grid grid = {schedule.blocks(), (Config::kGroups + 1) * kGroupThreads, sizeof(Shared)};
   return launch<fwd_kernel<Config>>(grid, args.device, params);

@@ -53,6 +53,7 @@ struct QueryTile {
 //   kBlockKeys       keys in a step
 //   kStages          K and V blocks in flight
 //   kQBuffers        1 or 2
+//   kHasLists        whether it can follow block lists
 //   kStagedOutput    whether the output leaves through one of two buffers of q
 //   kHasFp8Keys      whether k and v are e4m3
 //   kIsFp8           whether q and the products are too; see wgmma_fp8.cuh
@@ -68,7 +69,7 @@ struct FwdShared {
   static constexpr int kLeadSteps = Config::Scoring::kHasMods ? 4 : 2;
   static_assert(!Config::kStagedOutput ||
                 (kQBuffers == 2 && Config::kHeadDimV <= Config::kHeadDim));
-  static constexpr bool kHasLists = Config::Scoring::kHasBlockStates;
+  static constexpr bool kHasLists = Config::kHasLists;
   static_assert(!kHasLists || kTileRows == kMaskBlock);
 
   static constexpr int kColumnValues = Config::kIsFp8 ? 2 : 1;
