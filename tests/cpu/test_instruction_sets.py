@@ -85,6 +85,21 @@ def test_decoding_an_infinite_last_value_gives_infinity(isa, length):
     assert fmhagen.attention_kvcache(k[:, :1], k, v, length).isposinf().all()
 
 
+@on_each_isa
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("heads_kv", [1, 4], ids=["read_in_order", "read_in_streams"])
+def test_decoding_keeps_each_key_with_its_own_mask_and_value(isa, dtype, heads_kv):
+    """Whole blocks of wide tokens are read out of order. Each sequence here sees one key."""
+    length, dim = 200, 64
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, length, heads_kv, dim, generator=generator).to(dtype)
+    one_key = torch.eye(length, dtype=torch.bool).view(length, 1, 1, length)
+    keys, values = (x.expand(length, -1, -1, -1) for x in (k, v))
+    out, lse = fmhagen.attention(q[:, None], keys, values, bias=one_key, scale=1, return_lse=True)
+    assert torch.equal(out[:, 0], v)
+    torch.testing.assert_close(lse[..., 0], (q.float() * k.float()).sum(-1))
+
+
 def every_value(dtype):
     return torch.arange(-(2**15), 2**15).short().view(dtype)
 

@@ -31,9 +31,9 @@ constexpr int kBlockQueries = 64;
 constexpr int kNarrowRows = 4;
 // They take a KV head's rows in equal steps, so 5 and 7 rows get one of padding.
 constexpr int narrow_row_multiple(int64_t rows) { return rows > kNarrowRows ? 2 : 1; }
-// Tokens that they read in one step, and how many tokens ahead they prefetch.
+// The most tokens that they read in one step, and how many tokens ahead they prefetch.
 constexpr int kNarrowStep = 8;
-constexpr int kNarrowAhead = 16;
+constexpr int kNarrowAhead = 8;
 
 // 32 bits of a matrix product's operand: one float, or two bf16 that are adjacent in depth.
 using Word = float;

@@ -1,9 +1,15 @@
 // The products for decoding. Too few queries share a key to fill a vector, so lanes run along the
 // head dimension instead. Each cache row is used once, so it is read in place: a few tokens at a
-// time, from their first head to their last, which is the order of memory. See prelude.h.
+// time, from their first head to their last, so that each is read in the order of memory. See
+// prelude.h.
 //
 // An instruction set supplies kVectors * kLanes channels at a time, as words of kPerWord elements:
 // load_along makes words of one token's adjacent channels, and load_across of adjacent tokens.
+
+// Tokens that are read together. Few keep the reads sequential, but the value sums are loaded and
+// stored once a step, which costs more the more of them there are.
+constexpr int kTokenStep = 2 * kMicroVectors;
+static_assert(kNarrowStep % kTokenStep == 0);
 
 // Prefetches the same channels kNarrowAhead tokens later. Spread through the arithmetic like this,
 // the requests keep the memory busy without stalling the core.
@@ -66,22 +72,30 @@ FMHAGEN_INLINE void store_dots(const Vec (&sums)[kKeys][kRows], float scale, Mat
 
 // Takes kKeys keys at a time. The scores of padding keys land in the tile's unused rows.
 template <class Element, int kRows>
-inline void scores_by_rows(Tokens keys, Matrix q, float scale, Tile tile) {
+FMHAGEN_INLINE void write_scores(RowList keys, int64_t head, Matrix q, float scale, Matrix out) {
   constexpr int kKeys = kMicroVectors;
-  if (keys.queries < tile.width) memset(tile.data, 0, tile.size() * sizeof(float));
+  const auto q_from = [&](int j) { return Matrix{q.data + j / kPerWord, q.stride}; };
   for (int key = 0; key < keys.count; key += kKeys) {
+    Vec sums[kKeys][kRows] = {};
+    int j = 0;
+    for (; j + 2 * kLanes <= keys.dim; j += 2 * kLanes) {
+      add_dots<Element, 2>(keys.address + key, head + j, q_from(j), sums);
+    }
+    if (2 * kLanes > kLineFloats && j < keys.dim) {
+      add_dots<Element, 1>(keys.address + key, head + j, q_from(j), sums);
+    }
+    store_dots(sums, scale, out.from_row(key));
+  }
+}
+
+template <class Element, int kRows>
+inline void scores_by_rows(Tokens keys, Matrix q, float scale, Tile tile) {
+  if (keys.queries < tile.width) memset(tile.data, 0, tile.size() * sizeof(float));
+  for (int key = 0; key < keys.count; key += kTokenStep) {
+    const RowList step = {keys.address + key, lesser(keys.count - key, kTokenStep), keys.dim};
     for (int row = 0; row < keys.queries; row += kRows) {
-      const int64_t head = keys.head_offset[row];
-      Vec sums[kKeys][kRows] = {};
-      const auto q_from = [&](int j) { return Matrix{q.row(row) + j / kPerWord, q.stride}; };
-      int j = 0;
-      for (; j + 2 * kLanes <= keys.dim; j += 2 * kLanes) {
-        add_dots<Element, 2>(keys.address + key, head + j, q_from(j), sums);
-      }
-      if (2 * kLanes > kLineFloats && j < keys.dim) {
-        add_dots<Element, 1>(keys.address + key, head + j, q_from(j), sums);
-      }
-      store_dots(sums, scale, {tile.data + key * tile.width + row, tile.width});
+      write_scores<Element, kRows>(step, keys.head_offset[row], q.from_row(row), scale,
+                                   {tile.data + key * tile.width + row, tile.width});
     }
   }
 }
@@ -131,8 +145,8 @@ FMHAGEN_INLINE void add_values(RowList values, int64_t head, Matrix weights, Mat
 
 template <class Element, int kRows>
 inline void values_by_rows(Tokens values, Matrix words, Matrix sums) {
-  for (int key = 0; key < values.count; key += kNarrowStep) {
-    const int count = lesser(values.count - key, kNarrowStep);
+  for (int key = 0; key < values.count; key += kTokenStep) {
+    const int count = lesser(values.count - key, kTokenStep);
     const RowList step = {values.address + key, count, values.dim};
     for (int row = 0; row < values.queries; row += kRows) {
       add_values<Element, kRows, kMicroVectors>(step, values.head_offset[row],
