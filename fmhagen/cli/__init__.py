@@ -77,13 +77,13 @@ def _underscored(token: str) -> str:
 def _print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if not wanted or context.resilient_parsing:
         return
-    metadata = importlib.import_module("importlib.metadata")
+    from fmhagen.build_support.errors import SettingError
+    from fmhagen.build_support.wheels.archive import own_version
+
     try:
-        click.echo(f"fmhagen, version {metadata.version('fmhagen')}")
-    except metadata.PackageNotFoundError:
-        raise _Refusal(
-            "this copy is not installed, so it has no version; run `pip install -e .` in its folder"
-        ) from None
+        click.echo(f"fmhagen, version {own_version()}")
+    except SettingError as error:
+        raise _Refusal(str(error)) from None
     context.exit()
 
 

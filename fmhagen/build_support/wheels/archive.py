@@ -43,7 +43,7 @@ def own_version() -> str:
         return metadata.version("fmhagen")
     except metadata.PackageNotFoundError:
         raise SettingError(
-            "a wheel records fmhagen's version, but this copy is not installed; "
+            "this copy of fmhagen is not installed, so it has no version; "
             "run `pip install -e .` in its folder"
         ) from None
 
