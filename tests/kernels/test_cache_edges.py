@@ -15,6 +15,7 @@ from fmhagen.verify import accuracy, reference
 from tests.kernels.backends import BACKENDS, CPU, on
 from tests.kernels.memory import FarMemory, bits
 from tests.kernels.serving_cases import Serving
+from tests.kernels.sparse_cases import Sparse
 
 BF16 = torch.bfloat16
 INT_MAX = 2**31 - 1
@@ -31,6 +32,11 @@ def assert_right(out, q, k, v, **options):
     )
     verdict = accuracy.judge("out", out, exact, plain, accuracy.CACHE_FACTOR)
     assert verdict.ok, str(verdict)
+
+
+def multiprocessors(backend):
+    on_gpu = backend.device == "cuda"
+    return torch.cuda.get_device_properties().multi_processor_count if on_gpu else 8
 
 
 @contextmanager
@@ -77,12 +83,26 @@ def test_empty_splits_merge_to_zero_and_minus_infinity(memory, splits):
 @pytest.mark.parametrize("fraction", [1, 8], ids=["full", "mostly_empty"])
 def test_a_large_cache_is_shared_out_whole_however_full_it_is(backend, memory, fraction):
     """Long shares taper over two waves of workers, and short ones leave the second wave idle."""
-    on_gpu = backend.device == "cuda"
-    multiprocessors = torch.cuda.get_device_properties().multi_processor_count if on_gpu else 8
-    capacity = 2048 * multiprocessors
+    capacity = 2048 * multiprocessors(backend)
     parts = (0.97, 0, 0.004, 0.31, 0.013, 0.55)
     lengths = tuple(int(part * capacity / fraction) for part in parts)
     case = Cached(lengths=lengths, lengths_q=(1,) * len(parts), capacity=capacity, page_size=16)
+    assert case.faults(memory) == []
+
+
+@pytest.mark.bounds
+@pytest.mark.parametrize("keys", ["paged", "sparse", "sparse_fp8"])
+def test_mla_takes_short_sequences_one_after_another(backend, memory, keys):
+    """A thread block loads a sequence's first keys while it still writes the output of the last."""
+    batch, longest = 3 * multiprocessors(backend), 400
+    if keys == "paged":
+        used = tuple(torch.randint(longest, (batch,)).tolist())
+        case = Latent(lengths=used, lengths_q=(1,) * batch, capacity=448, page_size=64, heads=2)
+    else:
+        case = Sparse(
+            dtype="bf16", heads=2, heads_kv=1, hdim=576, hdim_v=512, queries=batch, max_scores=True,
+            topks=(longest,), with_lengths=(True, False), in_fp8=keys == "sparse_fp8",
+        )  # fmt: skip
     assert case.faults(memory) == []
 
 

@@ -62,6 +62,8 @@ class Program {
     static const std::set<std::string> kHints = {"griddepcontrol", "setmaxnreg", "prefetch",
                                                  "nanosleep"};
     if (op.name == "bar") return named_barrier(op);
+    if (op.name == "trap")
+      return {{[](Warp&, Mask lanes) { for_lanes(lanes, [](int) { fail("the kernel traps"); }); }}};
     if (kDecoders.count(op.name)) return {kDecoders.at(op.name)(op)};
     if (!kHints.count(op.name)) return {{arithmetic(op)}};
     while (!op.is_understood()) op.take_last();

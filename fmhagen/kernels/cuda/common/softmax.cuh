@@ -52,17 +52,27 @@ struct RowTotals {
 template <ScoreUnits kUnits = ScoreUnits::log2>
 class OnlineSoftmax {
  public:
+  struct RowValues {
+    float at[kThreadRows];
+  };
+
+  // The largest of the thread's scores in each row.
+  template <int Columns>
+  static FMHAGEN_DEVICE RowValues peaks_of(const Fragment<Columns>& scores) {
+    return reduce_rows(scores, [](float a, float b) { return fmaxf(a, b); });
+  }
+
   // Turns scores into unnormalised weights. `scale_log2` is positive.
-  template <bool kMayLag = true, int Columns>
+  template <int Columns>
   FMHAGEN_DEVICE void step(Fragment<Columns>& scores, float scale_log2) {
-    update_max<kMayLag>(scores, scale_log2);
+    update_max(scores, scale_log2);
     exponentiate(scores, scale_log2);
   }
 
   // The two halves of step(), for kernels that rescale between them.
   template <bool kMayLag = true, int Columns>
   FMHAGEN_DEVICE void update_max(const Fragment<Columns>& scores, float scale_log2) {
-    const RowValues peaks = reduce_rows(scores, [](float a, float b) { return fmaxf(a, b); });
+    const RowValues peaks = peaks_of(scores);
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float peak = kNatural ? peaks.at[row] : peaks.at[row] * scale_log2;
@@ -84,7 +94,7 @@ class OnlineSoftmax {
   FMHAGEN_DEVICE void fp8_step(Fragment<Columns>& scores, float scale_log2) {
     static_assert(!kNatural);
     constexpr float kLargestWeightLog2 = 8.0f, kLargestSumLog2 = 32.0f;
-    const RowValues peaks = reduce_rows(scores, [](float a, float b) { return fmaxf(a, b); });
+    const RowValues peaks = peaks_of(scores);
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float lowest = row_max_[row] + (fast_log2(row_sum_[row]) - kLargestSumLog2);
@@ -126,10 +136,6 @@ class OnlineSoftmax {
  protected:
   static constexpr bool kNatural = kUnits == ScoreUnits::natural;
   static constexpr float kLongestLagLog2 = 6.0f;
-
-  struct RowValues {
-    float at[kThreadRows];
-  };
 
   static FMHAGEN_DEVICE float exponential(float difference) {
     return kNatural ? fast_exp(difference) : fast_exp2(difference);

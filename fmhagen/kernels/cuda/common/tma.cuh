@@ -195,6 +195,12 @@ FMHAGEN_DEVICE void load_bytes(void* shared, const void* global, int bytes, Barr
       : "memory");
 }
 
+FMHAGEN_DEVICE void store_bytes(void* global, const void* shared, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global),
+               "r"(shared_address(shared)), "r"(bytes)
+               : "memory");
+}
+
 FMHAGEN_DEVICE void add_floats(float* global, const void* shared, int bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),

@@ -27,7 +27,7 @@ template <class T, class Keys>
 static __global__ void __launch_bounds__(kMlaThreads, 1)
     mla_kernel(const __grid_constant__ typename Keys::Params params) {
   const SplitPlan& plan = params.plan;
-  MlaShared& shared = shared_storage<MlaShared>();
+  MlaShared& shared = fixed_shared_storage<MlaShared>();
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.init(Keys::kFillArrivals);
   __syncthreads();
@@ -46,6 +46,7 @@ static __global__ void __launch_bounds__(kMlaThreads, 1)
     shared.schedule.for_each_split(plan, [&](const Split& split) {
       MlaValues<T, Keys>(params, shared, split, warp - kGroupWarps).run(position);
     });
+    wait_stores_read();
   }
 }
 

@@ -1,6 +1,6 @@
 // The MLA kernel's Keys for decoding: a sequence's cache, which TMA brings 8 slots at a time.
 //
-// The score group loads a split's first blocks, while the value groups are still writing the split
+// The score group loads a split's early blocks, while the value groups are still writing the split
 // before. The first value warp loads the rest.
 #pragma once
 
@@ -14,13 +14,11 @@ class PagedKeys {
  public:
   static constexpr int kChannels = kLatentDim + kRopeDim;
   static constexpr int kFillArrivals = 1;
-  static constexpr bool kMaxMayLag = true;
 
   struct Params {
     TileMap cache;  // its heads are a page's slots, and its rows the panels of a slot
     SplitPlan plan;
   };
-  using Place = Slot;
 
   FMHAGEN_DEVICE PagedKeys(const Params& params, MlaShared& shared, const Split& split)
       : params_(params), shared_(shared), sequence_(split.sequence) {
@@ -31,11 +29,12 @@ class PagedKeys {
 
   Range blocks;
 
-  FMHAGEN_DEVICE void start_scores(PipelinePosition position, int warp) const {
+  FMHAGEN_DEVICE void start_scores(PipelinePosition position, int warp) {
     if (warp > 0) return;
 #pragma unroll 1
-    for (int i = 0; i < lesser(blocks.size(), kMlaStages); ++i) {
-      load(position + i, blocks.begin + i, locate(blocks.begin + i));
+    for (int i = 0; i < lesser(blocks.size(), kEarlyBlocks); ++i) {
+      locate(blocks.begin + i);
+      load(position + i, blocks.begin + i);
     }
   }
 
@@ -75,24 +74,25 @@ class PagedKeys {
 
   // Each lane finds one box of the block. Past the last key it lies outside the cache, which TMA
   // reads as zeros.
-  FMHAGEN_DEVICE Slot locate(int block) const {
+  FMHAGEN_DEVICE void locate(int block) {
     const int key = block * kMlaBlockKeys + lane_index() * Box::kRows;
-    return has_box() && key < end_ ? sequence_.slot(params_.plan, key) : Slot{-1, 0};
+    slot_ = has_box() && key < end_ ? sequence_.slot(params_.plan, key) : Slot{-1, 0};
   }
 
-  FMHAGEN_DEVICE void load(PipelinePosition position, int /* block */, Slot slot) const {
+  FMHAGEN_DEVICE void load(PipelinePosition position, int /* block */) const {
     MlaStage& stage = shared_.stages[position.stage()];
     stage.freed.wait(position.parity() ^ 1);
     if (lane_index() == 0) stage.filled.arrive_expecting(sizeof(LatentTile));
     __syncwarp();
     if (has_box()) {
       const uint32_t destination = shared_.tiles[position.stage()].boxes[lane_index()].origin(0, 0);
-      params_.cache.load_box(destination, {slot.row, 0, slot.page}, 0, stage.filled);
+      params_.cache.load_box(destination, {slot_.row, 0, slot_.page}, 0, stage.filled);
     }
     __syncwarp();
   }
 
   static FMHAGEN_DEVICE void finish_load(PipelinePosition) {}
+  static FMHAGEN_DEVICE void prefetch_next_split(int /* row */) {}
 
  private:
   using Box = LatentTile::Box;
@@ -103,6 +103,7 @@ class PagedKeys {
   MlaShared& shared_;
   const SplitSequence& sequence_;
   int end_;
+  Slot slot_;
   Range visible_[kThreadRows];
 };
 

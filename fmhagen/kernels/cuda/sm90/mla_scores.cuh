@@ -35,8 +35,6 @@ class MlaScores {
   static constexpr int kSteps = Keys::kChannels / kMmaDepth;
   static constexpr int kRegisterSteps = kSteps - QueryTail::kSteps;
 
-  static FMHAGEN_DEVICE void sync_group() { NamedBarrier{1, kGroupThreads}.sync(); }
-
   FMHAGEN_DEVICE int own_row(int r) const {
     return split_.rows(plan_, SplitBlock::of(plan_).tile).begin + warp_row_ + thread_row() +
            r * kRowGap;
@@ -53,9 +51,7 @@ class MlaScores {
     for (int step = 0; step < kSteps; ++step) {
       vectors[step] = *reinterpret_cast<const uint4*>(source + step * kMmaDepth);
     }
-    // The value groups may not have read the previous split's totals yet.
-    const PipelinePosition reuse = position + (kMlaStages - 1);
-    shared_.stages[reuse.stage()].freed.wait(reuse.parity() ^ 1);
+    if (position.count > 0) totals_read_barrier().sync();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step < kRegisterSteps) {
@@ -69,7 +65,7 @@ class MlaScores {
     }
     pin(q_);
     fence_async_proxy();
-    sync_group();
+    score_group_barrier().sync();
   }
 
   FMHAGEN_DEVICE void softmax_step(int block, PipelinePosition position) {
@@ -96,10 +92,10 @@ class MlaScores {
     wait_products<0>(scores);
 
     keys_.mask(scores, stage, block);
-    softmax_.step<Keys::kMaxMayLag>(scores, plan_.args.scores.scale * kLog2e);
+    softmax_.step(scores, plan_.args.scores.scale * kLog2e);
     PackedFragment<kMlaBlockKeys> weights;
     weights.template pack<T>(scores);
-    sync_group();
+    score_group_barrier().sync();
     const int row = warp_row_ + matrix_lane_row();
     const uint32_t first =
         tile.boxes[row / Box::kRows].address(row % Box::kRows, kLatentDim + matrix_lane_column());

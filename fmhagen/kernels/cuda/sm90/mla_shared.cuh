@@ -1,7 +1,8 @@
 // The MLA kernel's shared memory.
 //
 // There are three stages, each a LatentTile with three barriers that fire in order: `filled` by the
-// loads, `weights_ready` by the score group, and `freed` by both value groups.
+// loads, `weights_ready` by the score group, and `freed` by both value groups. A split's output
+// leaves through its last stage, which is therefore freed only once the next split has begun.
 #pragma once
 
 #include "cuda/common/barrier.cuh"
@@ -18,6 +19,14 @@ constexpr int kMlaStages = 3;
 constexpr int kValueGroups = 2;
 constexpr int kGroupQuads = kGroupThreads / kQuadLanes;
 constexpr int kMlaThreads = (1 + kValueGroups) * kGroupThreads;
+
+// A split loads so many blocks while the last stage still holds the previous split's output.
+constexpr int kEarlyBlocks = kMlaStages - 1;
+
+FMHAGEN_DEVICE NamedBarrier score_group_barrier() { return {1, kGroupThreads}; }
+FMHAGEN_DEVICE NamedBarrier value_groups_barrier() { return {2, kValueGroups * kGroupThreads}; }
+// The value groups arrive when they have read a split's totals, and the score group waits.
+FMHAGEN_DEVICE NamedBarrier totals_read_barrier() { return {3, kMlaThreads}; }
 
 // A matrix descriptor of wgmma. Its strides lead to the next 8 x 8 or, if `swizzled`, 8 x 64 block
 // along the rows (`leading`) and down the columns (`stride`).
@@ -87,7 +96,7 @@ struct MlaShared {
   LatentTile tiles[kMlaStages];
   union {
     QueryTail q_tail;
-    RowTotals totals[kGroupQuads];  // from a split's last q.k until its last stage is freed
+    RowTotals totals[kGroupQuads];  // from a split's last q.k until the value groups have read them
   };
   MlaStage stages[kMlaStages];
   SplitSchedule<kMlaThreads> schedule;

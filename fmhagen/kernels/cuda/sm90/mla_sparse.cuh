@@ -12,6 +12,10 @@
 
 namespace fmhagen::cuda::sm90 {
 
+FMHAGEN_DEVICE void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 template <class T, int Channels, int32_t Layout>
 class GatheredKeys {
   using Box = LatentTile::Box;
@@ -23,13 +27,11 @@ class GatheredKeys {
   static constexpr int kChannels = Channels;
   // Plain copies arrive by themselves, so each warp arrives once more for its byte of `present`.
   static constexpr int kFillArrivals = LatentTile::kBoxes * (kWarpSize + kIsPlain);
-  static constexpr bool kMaxMayLag = false;  // it is a result
 
   struct Params {
     SplitPlan plan;
     fmhagen_mla_sparse_args sparse;
   };
-  using Place = int;  // the index of the key that this thread's quad looks after
 
   FMHAGEN_DEVICE GatheredKeys(const Params& params, MlaShared& shared, const Split& split)
       : args_(params.sparse), shared_(shared), split_(split), keys_(params.sparse, split.index) {
@@ -47,14 +49,19 @@ class GatheredKeys {
     if (kIsPlain) fence_async_proxy();
   }
 
-  static FMHAGEN_DEVICE void mask(Fragment<kMlaBlockKeys>& scores, const MlaStage& stage, int) {
+  // Also notes the largest scores, which are a result. The softmax's row max may lag behind them.
+  FMHAGEN_DEVICE void mask(Fragment<kMlaBlockKeys>& scores, const MlaStage& stage, int) {
     const uint64_t present = *reinterpret_cast<const uint64_t*>(stage.present);
-    if (present == ~uint64_t{0}) return;
-    const uint64_t own = present >> thread_column();
+    if (present != ~uint64_t{0}) {
+      const uint64_t own = present >> thread_column();
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      if (!(own >> scores.column_of(i) & 1)) scores.at[i] = -kInfinity;
+      for (int i = 0; i < scores.kSize; ++i) {
+        if (!(own >> scores.column_of(i) & 1)) scores.at[i] = -kInfinity;
+      }
     }
+    const auto peaks = OnlineSoftmax<>::peaks_of(scores);
+#pragma unroll
+    for (int r = 0; r < kThreadRows; ++r) peaks_[r] = fmaxf(peaks_[r], peaks.at[r]);
   }
 
   // A row is a head. Where there are several splits, the combine kernel adds the sinks.
@@ -62,9 +69,8 @@ class GatheredKeys {
     int heads[kThreadRows];
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      const FinishedRow row = softmax.finish_row(r);
       const int head = first_row + r * kRowGap;
-      offer_max_score(args_, split_.index, head, row.sum == 0.0f ? -kInfinity : row.max);
+      offer_max_score(args_, split_.index, head, quad_max(peaks_[r]) * args_.scale);
       heads[r] = lesser(head, args_.shape.heads - 1);
     }
     return softmax.finish(split_.slot == Split::kWhole ? args_.sinks : nullptr, heads);
@@ -72,36 +78,56 @@ class GatheredKeys {
 
   static FMHAGEN_DEVICE void clear_unused_slots(LatentTile&) {}
 
-  // Leaves the last of these loads for the first p.v to finish, as it does all later ones.
-  FMHAGEN_DEVICE void start_values(PipelinePosition position) const {
-    int index = locate(blocks.begin);
+  FMHAGEN_DEVICE void start_values(PipelinePosition position) {
+    next_index_ = keys_.given_index(own_key(blocks.begin));
 #pragma unroll 1
-    for (int i = 0; i < lesser(blocks.size(), kMlaStages); ++i) {
-      const int next = locate(blocks.begin + i + 1);
-      load(position + i, blocks.begin + i, index);
-      index = next;
+    for (int i = 0; i < lesser(blocks.size(), kEarlyBlocks); ++i) {
+      locate(blocks.begin + i);
+      load(position + i, blocks.begin + i);
     }
-#pragma unroll 1
-    for (int i = 0; i < lesser(blocks.size(), kMlaStages - 1); ++i) finish_load(position + i);
   }
 
   static FMHAGEN_DEVICE bool refills(int /* value_warp */) { return true; }
 
-  FMHAGEN_DEVICE int locate(int block) const { return keys_.given_index(own_key(block)); }
+  // Finding a token takes longer than copying it, so a warp finds those of several blocks at once.
+  FMHAGEN_DEVICE void locate(int block) {
+    if ((block - blocks.begin) % kLocatedBlocks != 0) return;
+    token_ = keys_.token(own_key(block), next_index_, Layout);
+    next_index_ = keys_.given_index(own_key(block + kLocatedBlocks));
+  }
 
-  FMHAGEN_DEVICE void load(PipelinePosition position, int block, int index) const {
+  FMHAGEN_DEVICE void load(PipelinePosition position, int block) const {
     MlaStage& stage = shared_.stages[position.stage()];
-    const SparseToken token = keys_.token(own_key(block), index, Layout);
-    const bool lanes_key = __shfl_sync(kWholeWarp, token.row != nullptr, lane_index() * kQuadLanes);
-    const uint8_t present = __ballot_sync(kWholeWarp, lanes_key);
+    const unsigned first_lane = unsigned(block - blocks.begin) % kLocatedBlocks * Box::kRows;
+    const uint8_t present = __ballot_sync(kWholeWarp, token_.row != nullptr) >> first_lane;
     stage.freed.wait(position.parity() ^ 1);
-    copy(own_box(position), token);
+    copy(own_box(position), first_lane);
     if (kIsPlain) stage.filled.arrive_after_copies();
     if (lane_index() == 0) {
       stage.present[box_index()] = present;
       if (kIsPlain) stage.filled.arrive();
     }
     __syncwarp();
+  }
+
+  // A split is short here, so that its start would show if that had to wait for device memory.
+  // This brings the next query's heads from `first_head` on into L2, and its first indices.
+  FMHAGEN_DEVICE void prefetch_next_split(int first_head) const {
+    constexpr int kHeadThreads = kValueGroups * kGroupThreads / kGroupRows;
+    const int query = split_.index + 1;
+    if (query >= args_.shape.batch) return;
+    const unsigned thread = value_thread();
+    const int head = lesser<int>(first_head + thread / kHeadThreads, args_.shape.heads - 1);
+    const T* q = query_rows(args_.shape, query).template in<T>(args_.q, head);
+#pragma unroll
+    for (int first = 0; first < Channels; first += kHeadThreads * kPanelColumns) {
+      const int column = first + thread % kHeadThreads * kPanelColumns;
+      if (column < Channels) prefetch_line(q + column);
+    }
+    const fmhagen_sparse_cache& cache = args_.cache;
+    if (thread < cache.topk) {
+      prefetch_line(static_cast<const int*>(cache.indices) + query * cache.indices_stride + thread);
+    }
   }
 
   FMHAGEN_DEVICE void finish_load(PipelinePosition position) const {
@@ -118,11 +144,16 @@ class GatheredKeys {
   static constexpr TokenLayout kLayout = TokenLayout::of(Layout);
   static constexpr int kFp8Panels = kIsPlain ? 0 : kLayout.fp8_channels / kPanelColumns;
   static constexpr int kPassRows = kWarpSize / kCopyLanes;
+  static constexpr int kLocatedBlocks = kWarpSize / Box::kRows;
 
   static FMHAGEN_DEVICE int value_thread() { return opaque(threadIdx.x) - kGroupThreads; }
   static FMHAGEN_DEVICE int box_index() { return unsigned(value_thread()) / kWarpSize; }
-  static FMHAGEN_DEVICE int own_key(int block) {
-    return block * kMlaBlockKeys + unsigned(value_thread()) / kQuadLanes;
+
+  // The key that this lane finds, in one of the blocks from `first_block` on.
+  static FMHAGEN_DEVICE int own_key(int first_block) {
+    const unsigned lane = unsigned(value_thread()) % kWarpSize;
+    return (first_block + lane / Box::kRows) * kMlaBlockKeys + box_index() * Box::kRows +
+           lane % Box::kRows;
   }
 
   FMHAGEN_DEVICE Box& own_box(PipelinePosition position) const {
@@ -134,15 +165,15 @@ class GatheredKeys {
     return box.address(row, kPanelColumns);
   }
 
-  // `token` is that of this lane's quad. Eight lanes share a row, so that each request is as long
-  // as a line of the L2 cache.
-  static FMHAGEN_DEVICE void copy(Box& box, SparseToken token) {
+  // The tokens are those of the lanes from `first_lane` on. Eight lanes share a row, so that each
+  // request is as long as a line of the L2 cache.
+  FMHAGEN_DEVICE void copy(Box& box, unsigned first_lane) const {
     const unsigned lane = unsigned(value_thread()) % kWarpSize, vector = lane % kCopyLanes;
 #pragma unroll
     for (int first = 0; first < Box::kRows; first += kPassRows) {
       const unsigned row = first + lane / kCopyLanes;
       const uint64_t start =
-          __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(token.row), row * kQuadLanes);
+          __shfl_sync(kWholeWarp, reinterpret_cast<uint64_t>(token_.row), first_lane + row);
       const uint8_t* source = reinterpret_cast<const uint8_t*>(start) + vector * kVectorBytes;
 #pragma unroll
       for (int column = 0; column < kFp8Panels * kPanelColumns; column += kPanelRowBytes) {
@@ -156,10 +187,13 @@ class GatheredKeys {
                     source + (panel - kFp8Panels) * kPanelRowBytes, start);
       }
     }
-    if (kIsPlain || lane % kQuadLanes != 0) return;
-    const uint32_t scales = scales_place(box, lane / kQuadLanes);
-    Layout == FMHAGEN_SPARSE_LAYOUT_FP8_656 ? copy_vector(scales, token.scales, token.row)
-                                            : copy_half_vector(scales, token.scales, token.row);
+    if (kIsPlain || lane - first_lane >= Box::kRows) return;
+    const uint32_t scales = scales_place(box, lane % Box::kRows);
+    if constexpr (Layout == FMHAGEN_SPARSE_LAYOUT_FP8_656) {
+      copy_vector(scales, token_.row + kLayout.fp8_channels, token_.row);
+    } else {
+      copy_half_vector(scales, token_.scales, token_.row);
+    }
   }
 
   // A panel's values are loaded two panels ahead, before any lane stores over them.
@@ -194,6 +228,9 @@ class GatheredKeys {
   MlaShared& shared_;
   const Split& split_;
   const SparseKeys keys_;
+  float peaks_[kThreadRows] = {-kInfinity, -kInfinity};
+  SparseToken token_;
+  int next_index_;  // loaded well ahead of its use
 };
 
 template <class T, int Channels, int32_t Layout>

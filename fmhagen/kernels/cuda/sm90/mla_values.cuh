@@ -2,8 +2,7 @@
 // also refill each stage that they have finished with.
 #pragma once
 
-#include "cuda/common/store_rows.cuh"
-#include "cuda/sm90/mla_shared.cuh"
+#include "cuda/sm90/mla_output.cuh"
 
 namespace fmhagen::cuda::sm90 {
 
@@ -20,35 +19,25 @@ class MlaValues {
         warp_(warp) {}
 
   FMHAGEN_DEVICE void run(PipelinePosition& position) {
-    keys_.start_values(position);
+    fill_stages(position);
     out_.fill(0.0f);
 #pragma unroll 1
     for (int block = keys_.blocks.begin;; ++block, ++position.count) {
       const bool refills = keys_.refills(warp_) && block + kMlaStages < keys_.blocks.end;
-      typename Keys::Place next = {};
-      if (refills) next = keys_.locate(block + kMlaStages);
-
       MlaStage& stage = shared_.stages[position.stage()];
       stage.filled.wait(position.parity());
       stage.weights_ready.wait(position.parity());
       start_product(shared_.tiles[position.stage()], stage.correction[quad()]);
-      if (block + kMlaStages - 1 < keys_.blocks.end) keys_.finish_load(position + (kMlaStages - 1));
+      if (block + kEarlyBlocks < keys_.blocks.end) keys_.finish_load(position + kEarlyBlocks);
+      if (refills) keys_.locate(block + kMlaStages);
+      if (block + kEarlyBlocks == keys_.blocks.end) keys_.prefetch_next_split(tile_row());
       wait_products<0>(out_);
       if (block == keys_.blocks.end - 1) break;
       stage.freed.arrive();
-      if (refills) keys_.load(position + kMlaStages, block + kMlaStages, next);
+      if (refills) keys_.load(position + kMlaStages, block + kMlaStages);
     }
-    const RowTotals totals = shared_.totals[quad()];
-    shared_.stages[position.stage()].freed.arrive();
+    write(shared_.tiles[position.stage()]);
     ++position.count;
-    out_.scale_rows(totals.out_scale);
-#pragma unroll
-    for (int r = 0; r < kThreadRows; ++r) {
-      if (first_column() + thread_column() == 0 && own_row(r) < split_.sequence.rows) {
-        *split_.lse(params_.plan, 0, own_row(r)) = totals.lse[r];
-      }
-    }
-    split_.slot == Split::kWhole ? write_whole() : write_partial();
   }
 
  private:
@@ -60,9 +49,27 @@ class MlaValues {
 
   FMHAGEN_DEVICE int first_column() const { return warp_ / kGroupWarps * kColumns; }
 
-  FMHAGEN_DEVICE int own_row(int r) const {
-    return split_.rows(params_.plan, SplitBlock::of(params_.plan).tile).begin +
-           warp_ % kGroupWarps * kFragmentRows + thread_row() + r * kRowGap;
+  // The first row of the tile, and that of this warp.
+  FMHAGEN_DEVICE int tile_row() const {
+    return split_.rows(params_.plan, SplitBlock::of(params_.plan).tile).begin;
+  }
+  FMHAGEN_DEVICE int first_row() const { return tile_row() + warp_ % kGroupWarps * kFragmentRows; }
+
+  // Leaves the last of these loads for the first p.v to finish, as it does all later ones.
+  FMHAGEN_DEVICE void fill_stages(PipelinePosition position) {
+    keys_.start_values(position);
+    const int block = keys_.blocks.begin + kEarlyBlocks;
+    const bool loads = keys_.refills(warp_) && block < keys_.blocks.end;
+    if (loads) keys_.locate(block);
+#pragma unroll 1
+    for (int i = 0; i < lesser(keys_.blocks.size(), kEarlyBlocks); ++i) {
+      keys_.finish_load(position + i);
+    }
+    if (position.count > 0) {
+      wait_stores_read();
+      shared_.stages[position.previous().stage()].freed.arrive();
+    }
+    if (loads) keys_.load(position + kEarlyBlocks, block);
   }
 
   FMHAGEN_DEVICE void start_product(const LatentTile& tile, float2 correction) {
@@ -78,31 +85,32 @@ class MlaValues {
     commit_products();
   }
 
-  // Rows of different heads are not evenly spaced, so each lane names the one that it writes.
-  FMHAGEN_DEVICE void write_whole() const {
-    const int row = own_row(lane_index() % kThreadRows);
-    store_rows(split_.whole_out<T>(params_.plan, 0, row) + first_column(), 0,
-               row < split_.sequence.rows ? kFragmentRows : 0, kColumns, out_);
-  }
-
-  FMHAGEN_DEVICE void write_partial() const {
+  // Each warp takes one box of the spent tile as its buffer.
+  FMHAGEN_DEVICE void write(LatentTile& spent) {
+    const RowTotals totals = shared_.totals[quad()];
+    totals_read_barrier().arrive();
+    out_.scale_rows(totals.out_scale);
 #pragma unroll
     for (int r = 0; r < kThreadRows; ++r) {
-      if (own_row(r) >= split_.sequence.rows) continue;
-      float* row =
-          split_.partial_out(params_.plan, 0, own_row(r)) + first_column() + thread_column();
-#pragma unroll
-      for (int i = 0; i < out_.kSize; i += 2) {
-        if (out_.row_of(i) != r) continue;
-        *reinterpret_cast<float2*>(row + out_.column_of(i)) = {out_.at[i], out_.at[i + 1]};
+      const int row = first_row() + thread_row() + r * kRowGap;
+      if (first_column() + thread_column() == 0 && row < split_.sequence.rows) {
+        *split_.lse(params_.plan, 0, row) = totals.lse[r];
       }
+    }
+    value_groups_barrier().sync();
+    const MlaOutput<T, kColumns> output = {params_.plan, split_, first_row(), first_column(),
+                                           spent.boxes[warp_]};
+    if (split_.slot == Split::kWhole) {
+      output.write_whole(out_);
+    } else {
+      output.write_partial(out_);
     }
   }
 
   const typename Keys::Params& params_;
   MlaShared& shared_;
   const Split& split_;
-  const Keys keys_;
+  Keys keys_;
   const int warp_;
   Fragment<kColumns> out_;
 };

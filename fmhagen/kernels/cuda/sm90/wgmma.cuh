@@ -11,6 +11,17 @@ constexpr int kGroupWarps = 4;
 constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 constexpr int kGroupRows = kGroupWarps * kFragmentRows;
 
+// As shared_storage(), at an address that the compiler knows. Otherwise it would derive one from
+// the block's place in a cluster again and again, which costs the main loops up to 3%.
+template <class Storage>
+FMHAGEN_DEVICE Storage& fixed_shared_storage() {
+  constexpr uint32_t kReservedBytes = 1024;  // by the driver, at the start of shared memory
+  if (shared_address(&shared_storage<Storage>()) != kReservedBytes) __trap();
+  uint32_t start;
+  asm("mov.u32 %0, %1;" : "=r"(start) : "n"(kReservedBytes));
+  return *static_cast<Storage*>(__cvta_shared_to_generic(start));
+}
+
 // Part of a tile as an operand. The product sums over the tile's columns (q and k in q.k), or, if
 // `SumsRows`, over its rows (v in p.v).
 template <class Tile, bool SumsRows>
