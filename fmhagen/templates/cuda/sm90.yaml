@@ -32,7 +32,9 @@ apis:
             - for: {features: [none, softcap, additive, all]}
             - where: features != 'additive' or not has_mods
             # A tile is 64 queries for each of `groups` warpgroups, by `bn` keys. Tall tiles are faster
-            # once they fill the GPU, so a row with `most_tiles` serves only calls with no more.
+            # once they fill the GPU, so a row with `most_tiles` serves only calls with no more. Those
+            # limits are one and two tiles for each of an H100's multiprocessors.
+            - let: {multiprocessors: 132}
             - rows: [hdim, hdim_v, groups, bn, stages, most_tiles]
               cases:
                 - when: features == 'none' and not has_mods
@@ -74,7 +76,7 @@ apis:
           - most_tiles == 0 or call.batch * call.heads * ceil_div(call.seqlen_q, bm) <= most_tiles
           - features != 'softcap' or call.softcap
           # `all` is the faster while each of its tiles has a multiprocessor to itself.
-          - features != 'additive' or call.batch * call.heads * ceil_div(call.seqlen_q, 128) > 132
+          - features != 'additive' or call.batch * call.heads * ceil_div(call.seqlen_q, 128) > multiprocessors
         supports:
           - [varlen, masked, local, sinks]
           - {softcap: "features in ['softcap', 'all']", block_states: has_lists}

@@ -113,8 +113,11 @@ FMHAGEN_DEVICE void gather_e4m3_tile(Tile& tile, int columns, Source source) {
     const uint32_t target = landing_place(tile, row, column);
     const E4m3* values = static_cast<const E4m3*>(from.data) + column;
     const bool present = from.present && column < columns;
-    Run == kVectorBytes ? copy_vector(target, values, present)
-                        : copy_half_vector(target, values, present);
+    if constexpr (Run == kVectorBytes) {
+      copy_vector(target, values, present);
+    } else {
+      copy_half_vector(target, values, present);
+    }
   });
 }
 

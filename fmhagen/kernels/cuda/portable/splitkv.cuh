@@ -36,8 +36,8 @@ struct WarpProducts {
                                    const KeyTile& k, int key) {
     // Each instruction truncates its sum, and Turing takes twice as many. Over MLA's 576 channels
     // that would show in the LSE, so there the thirds are summed apart.
-    constexpr int kChannels = QueryTile::kColumns;
-    constexpr int kPart = kIsTuring && kChannels > 512 ? kChannels / 3 : kChannels;
+    constexpr int kChannels = QueryTile::kColumns, kMlaChannels = 576;
+    constexpr int kPart = kIsTuring && kChannels == kMlaChannels ? kChannels / 3 : kChannels;
     static_assert(kPart % kPanelColumns == 0);
 #pragma unroll
     for (int first = 0; first < kChannels; first += kPart) {
