@@ -24,7 +24,7 @@ def draw_tensors(rng, dtype):
 
 def yardstick(names):
     """The reference's option for a call that these instances served."""
-    return {"fp8_products": any("prompt" in name and "e4m3" in name for name in names)}
+    return {"fp8_products": any("prompt" in name and name.endswith("e4m3") for name in names)}
 
 
 def descales(case, batch, memory):

@@ -29,14 +29,14 @@ x-prompt: &prompt
     - *consumer-registers
     - where: [hdim // 2 + 3 * bn // 4 <= registers, bn > 32 or hdim > 128]
 
-# A tile that does not borrow also holds one block's sum.
+# FP8 weights take half the registers, and need square panels of V.
 x-fp8-prompt: &fp8-prompt
   candidates:
-    - for: {bn: [128, 64], groups: [3, 2, 4], borrows: [false, true], stages: [4, 3, 2, 8]}
+    - for: {bn: [128, 64], groups: [3, 2, 4], fp8_weights: [true, false], stages: [4, 3, 2, 8]}
     - *consumer-registers
     - where:
-        - (hdim // 2 if borrows else hdim) + 5 * bn // 8 <= registers + 24
-        - hdim % bn == 0 or not borrows
+        - hdim // 2 + 3 * bn // 4 <= registers + (40 if fp8_weights else 0)
+        - not fp8_weights or (bn == 128 and hdim >= 128)
 
 apis:
   fwd:

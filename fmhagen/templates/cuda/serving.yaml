@@ -71,23 +71,24 @@ x-prompt-sizes: &prompt-sizes
       q_buffers: 2 if block_bytes + 2 * bm * row_bytes + 2048 <= smem_limit else 1
       smem: block_bytes + q_buffers * bm * row_bytes + 2048
   - ensure: smem <= smem_limit
-# With FP8 products, a tile that `borrows` sums each p.v in the scores' registers. Up to three loading warps
-# each have a buffer for a block of V before it is transposed.
+# With an FP8 q, q.k is an FP8 product, and with `fp8_weights` p.v is too. At dim 64 the softmax sets the
+# speed, and it is cheaper for fp16 weights. Up to three loading warps then each have a buffer to widen V from.
 x-fp8-prompt: &fp8-prompt
   <<: *prompt
   space:
     - *hopper
     - for: {dtype: [bf16]}
-    - rows: [hdim, groups, bn, stages, borrows]
-      values: [[64, 3, 128, 4, false], [128, 3, 128, 3, true], [256, 2, 128, 2, true]]
+    - rows: [hdim, groups, bn, stages, fp8_weights]
+      values: [[64, 4, 64, 8, false], [128, 3, 128, 4, true], [256, 2, 128, 3, true]]
     - let:
         features: "'none'"
         has_fp8_keys: true
         is_fp8: true
         row_bytes: max(hdim, 128)
-        block_bytes: (stages + min(stages, 3)) * bn * row_bytes + stages * hdim * max(bn, 128)
+        widening_bytes: 0 if fp8_weights else bn * (stages * hdim + min(stages, 3) * row_bytes)
+        block_bytes: stages * bn * (row_bytes + hdim) + widening_bytes
     - *prompt-sizes
-  tuning: [groups, bn, stages, borrows]
+  tuning: [groups, bn, stages, fp8_weights]
   name: [*prompt-name, _e4m3]
   serves: [call.fp8 == 'qkv' and call.hdim % 16 == 0 and call.hdim_v % 16 == 0, *prompt-serves]
   companions:

@@ -19,7 +19,7 @@ template <class Config>
 __global__ void __launch_bounds__((Config::kGroups + 1) * kGroupThreads, 1)
     fwd_kernel(const __grid_constant__ FwdParams<Config> params) {
   using Registers = RegisterSplit<Config::kGroups>;
-  FwdShared<Config>& shared = shared_storage<FwdShared<Config>>();
+  FwdShared<Config>& shared = fixed_shared_storage<FwdShared<Config>>();
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.init();
   __syncthreads();

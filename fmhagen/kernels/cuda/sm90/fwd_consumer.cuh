@@ -144,7 +144,7 @@ class FwdConsumer {
     };
     products.finish_scores(scores);
     params_.scoring.apply(scores, place(), visit.state);
-    if (needs_mask) {
+    if (__builtin_expect(needs_mask, false)) {
       const ScorePlace<> at = place();
       mask_scores(scores, {at.window.keys_of(at.row[0]), at.window.keys_of(at.row[1])}, first_key);
     }
@@ -196,7 +196,7 @@ class FwdConsumer {
   FwdShared<Config>& shared_;
   const int group_;
   const int warp_row_;
-  const PingPong<Config::kGroups, Products::kTakesTurns> ping_pong_;
+  const PingPong<Config::kGroups> ping_pong_;
   uint32_t tile_count_ = 0;
   uint32_t step_ = 0;
 };

@@ -14,65 +14,52 @@ template <class Config>
 class FwdFp8Products {
   using Scores = Fragment<Config::kBlockKeys>;
   using Output = Fragment<Config::kHeadDimV>;
-  // Where a block's sum has no registers of its own, it borrows those of the scores. It is then
-  // taken in slices of their width, one after the other and ahead of the next q.k.
-  static constexpr bool kBorrows = Config::kBorrowsScores;
-  static_assert(!kBorrows || Config::kHeadDimV % Config::kBlockKeys == 0);
+  static_assert(Config::kBlockKeys == kFp8PanelSide && Config::kHeadDimV % kFp8PanelSide == 0);
 
  public:
   using Softmax = typename Config::Scoring::Softmax;
-  static constexpr bool kTakesTurns = !kBorrows && Config::kGroups < 4;
 
   FMHAGEN_DEVICE FwdFp8Products(const FwdParams<Config>& params, const QueryTile& tile, Output& out,
                                 Softmax& softmax)
-      : scoring_(params.scoring), out_(out), softmax_(softmax), descales_(params.args.fp8, tile) {
+      : scoring_(params.scoring),
+        out_(out),
+        softmax_(softmax),
+        descales_(params.args.fp8, tile, scoring_.scale_log2()) {
     out_.fill(0.0f);
   }
 
   template <class QTile, class KTile>
   FMHAGEN_DEVICE void start_scores(Scores& scores, const QTile& q, const KTile& k) const {
-    multiply_fp8<Config::kHeadDim>(scores, summing_columns(q), summing_columns(k),
-                                   kBorrows && never());
+    multiply_fp8<Config::kHeadDim>(scores, summing_columns(q), summing_columns(k), never());
   }
 
-  FMHAGEN_DEVICE void finish_scores(Scores& scores) const {
-    descales_.apply_to_scores(scores, scoring_.scale_log2());
-  }
+  FMHAGEN_DEVICE void finish_scores(Scores& scores) const { descales_.apply_to_scores(scores); }
 
   template <class Place>
   FMHAGEN_DEVICE void to_weights(Scores& scores, Place) {
-    softmax_.fp8_step(scores, descales_.softmax_scale(scoring_.scale_log2()));
+    softmax_.fp8_step(scores, descales_.softmax_scale());
     weights_.pack(scores);
     pin(weights_.words);
   }
 
-  // `v` is transposed.
+  // A block's sum has no registers of its own, and borrows those of the scores. It is therefore
+  // taken one transposed panel of `v` at a time, ahead of the next q.k.
   template <class VTile>
   FMHAGEN_DEVICE void start_output(const VTile& v, Scores& spent) {
-    if constexpr (kBorrows) {
 #pragma unroll
-      for (int column = 0; column < Config::kHeadDimV; column += Config::kBlockKeys) {
-        begin_products(spent, weights_.words);
-        multiply_fp8(spent, weights_, summing_columns(v, column), never());
-        commit_products();
-        wait_products<0>(spent, weights_.words);
-        add_block_sum(spent, column);
-      }
-      begin_products(spent, out_);
-    } else {
-      begin_products(weights_.words);
-      multiply_fp8(block_sum_, weights_, summing_columns(v), false);
+    for (int panel = 0; panel < VTile::kPanels; ++panel) {
+      begin_products(spent, weights_.words);
+      multiply_fp8(spent, weights_, summing_columns(v, 0, panel * kPanelColumns), never());
+      commit_products();
+      wait_products<0>(spent, weights_.words);
+      add_block_sum(spent, panel * kFp8PanelSide);
     }
+    begin_products(spent, out_);
   }
 
   template <class... Others>
-  FMHAGEN_DEVICE void finish_output(Others&... others) {
-    if constexpr (kBorrows) {
-      wait_products<0>(others...);
-    } else {
-      wait_products<0>(others..., block_sum_, weights_.words);
-      add_block_sum(block_sum_, 0);
-    }
+  static FMHAGEN_DEVICE void finish_output(Others&... others) {
+    wait_products<0>(others...);
   }
 
   FMHAGEN_DEVICE void finish_tile() { descales_.apply_to_output(out_); }
@@ -82,8 +69,7 @@ class FwdFp8Products {
   // registers; otherwise ptxas gives each its own, and spills.
   FMHAGEN_DEVICE bool never() const { return scoring_.scale_log2() < 0.0f; }
 
-  template <int Columns>
-  FMHAGEN_DEVICE void add_block_sum(const Fragment<Columns>& sum, int first_column) {
+  FMHAGEN_DEVICE void add_block_sum(const Scores& sum, int first_column) {
 #pragma unroll
     for (int i = 0; i < sum.kSize; ++i) {
       float& total = out_.at[first_column / 2 + i];
@@ -96,7 +82,6 @@ class FwdFp8Products {
   Softmax& softmax_;
   const Descales<true> descales_;
   Fp8Fragment<Config::kBlockKeys> weights_;
-  Either<kBorrows, Nothing, Output> block_sum_;
 };
 
 }  // namespace fmhagen::cuda::sm90

@@ -56,7 +56,8 @@ struct QueryTile {
 //   kHasLists        whether it can follow block lists
 //   kStagedOutput    whether the output leaves through one of two buffers of q
 //   kHasFp8Keys      whether k and v are e4m3
-//   kIsFp8           whether q and the products are too; see wgmma_fp8.cuh
+//   kIsFp8           whether q is too, and q.k is an FP8 product; see wgmma_fp8.cuh
+//   kHasFp8Weights   whether p.v is one as well
 template <class Config>
 struct FwdShared {
   static constexpr int kTileRows = Config::kGroups * kGroupRows;
@@ -76,13 +77,15 @@ struct FwdShared {
 
   using QTile = SwizzledTile<kGroupRows, Config::kHeadDim / kColumnValues>;
   using KTile = SwizzledTile<Config::kBlockKeys, Config::kHeadDim / kColumnValues>;
-  using VTile = SwizzledTile<Config::kBlockKeys, Config::kHeadDimV / kColumnValues>;
-  using TransposedVTile = SwizzledTile<Config::kHeadDimV, Config::kBlockKeys / kColumnValues>;
+  using VTile =
+      SwizzledTile<Config::kBlockKeys, Config::kHeadDimV / (Config::kHasFp8Weights ? 2 : 1)>;
+  // Of a 16-bit p.v. Where the call leaves the choice, fp16 is the cheaper to widen to.
+  using ValueElement = Either<Config::kIsFp8, Fp16, typename Config::Element>;
 
   // What one step multiplies by: a block's keys, and the values of the block visited before it.
   struct Stage {
     KTile k;
-    Either<Config::kIsFp8, TransposedVTile, VTile> previous_v;
+    VTile previous_v;
   };
 
   QTile q[Config::kGroups][kQBuffers];

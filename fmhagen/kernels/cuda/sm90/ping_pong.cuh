@@ -8,9 +8,11 @@
 namespace fmhagen::cuda::sm90 {
 
 // Every group takes the same number of turns. The last group, which sees the most keys, goes
-// first. Unless `kOrdered`, no group waits for another.
-template <int Groups, bool kOrdered>
+// first.
+template <int Groups>
 class PingPong {
+  static constexpr bool kOrdered = Groups < 4;  // four spread out by themselves
+
  public:
   FMHAGEN_DEVICE explicit PingPong(int group) : group_(group) {
     if (kOrdered && group == 0) barrier(Groups - 1).arrive();

@@ -17,8 +17,8 @@ template <class Config>
 __global__ void __launch_bounds__((Config::kGroups + 1) * kGroupThreads, 1)
     prompt_kernel(const __grid_constant__ PromptParams<Config> params) {
   using Registers = RegisterSplit<Config::kGroups, /*BusyProducer=*/true>;
-  using Products = Either<Config::kIsFp8, FwdFp8Products<Config>, FwdProducts<Config>>;
-  PromptShared<Config>& shared = shared_storage<PromptShared<Config>>();
+  using Products = Either<Config::kHasFp8Weights, FwdFp8Products<Config>, FwdProducts<Config>>;
+  PromptShared<Config>& shared = fixed_shared_storage<PromptShared<Config>>();
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.init();
   __syncthreads();

@@ -5,16 +5,17 @@
 // blocks are gathered row by row with cp.async, as are all where pages do not hold whole boxes. A
 // warp waits for what it gathers, and therefore several warps take the stages in turn.
 //
-// FP8 blocks that the tensor cores cannot read as they are land in the warp's own staging buffer.
-// For FP8 products it transposes the values into the stage, and else it widens keys and values.
+// FP8 blocks that enter a 16-bit product land in the warp's own staging buffer, from which it
+// widens them into the stage. Values that enter an FP8 product land in the stage, and are
+// transposed there.
 #pragma once
 
 #include "cuda/common/async_copy.cuh"
 #include "cuda/common/divisor.cuh"
 #include "cuda/common/fp8_tile.cuh"
 #include "cuda/common/sequence_order.cuh"
+#include "cuda/sm90/fp8_transpose.cuh"
 #include "cuda/sm90/fwd_shared.cuh"
-#include "cuda/sm90/wgmma_fp8.cuh"
 
 namespace fmhagen::cuda::sm90 {
 
@@ -32,14 +33,16 @@ struct PromptShared {
   // With more loading warps than stages, one could mistake a stage's last release for its next.
   static constexpr int kLoaders = lesser(kGroupWarps - 1, Config::kStages);
 
-  static constexpr bool kWidens = Config::kHasFp8Keys && !Config::kIsFp8;
+  static constexpr bool kWidensKeys = Config::kHasFp8Keys && !Config::kIsFp8;
+  static constexpr bool kWidensValues = Config::kHasFp8Keys && !Config::kHasFp8Weights;
   static constexpr int kCacheColumnValues = Config::kHasFp8Keys ? 2 : 1;
 
+  template <int Dim>
+  using CacheTile = SwizzledTile<Config::kBlockKeys, Dim / kCacheColumnValues>;
+
   struct Staging {
-    SwizzledTile<Config::kBlockKeys, Config::kHeadDimV / kCacheColumnValues> v[kLoaders];
-    Either<kWidens, SwizzledTile<Config::kBlockKeys, Config::kHeadDim / kCacheColumnValues>,
-           Nothing>
-        k[kLoaders];
+    Either<kWidensValues, CacheTile<Config::kHeadDimV>, Nothing> v[kLoaders];
+    Either<kWidensKeys, CacheTile<Config::kHeadDim>, Nothing> k[kLoaders];
     Barrier landed[kLoaders];
   };
 
@@ -89,11 +92,9 @@ class PromptLoader {
 
  private:
   static constexpr int kWarps = PromptShared<Config>::kLoaders;
-  static constexpr bool kWidens = PromptShared<Config>::kWidens;
+  static constexpr bool kWidensKeys = PromptShared<Config>::kWidensKeys;
+  static constexpr bool kWidensValues = PromptShared<Config>::kWidensValues;
   static constexpr int kBlockKeys = Config::kBlockKeys;
-  // As many as the registers allow, and the block has.
-  static constexpr int kTransposedAtOnce =
-      lesser(Config::kGroups == 2 ? 4 : 2, kBlockKeys / kFp8Depth);
   static constexpr int kNoBlock = -1;
   static constexpr int kGathered = -1;
 
@@ -113,16 +114,16 @@ class PromptLoader {
     const auto load_keys = [&](auto& tile, Barrier& landed) {
       return load(tile, keys, key_box, fwd.k, fwd.args.k, fwd.args.shape.hdim, landed);
     };
-    if constexpr (Config::kHasFp8Keys) {
-      Barrier& landed = staging_.landed[loader_];
-      int bytes = load_values(staging_.v[loader_], landed);
-      if constexpr (kWidens) bytes += load_keys(staging_.k[loader_], landed);
-      arrive(landed, bytes);
+    if constexpr (kWidensValues) {
+      int bytes = load_values(staging_.v[loader_], landed());
+      if constexpr (kWidensKeys) bytes += load_keys(staging_.k[loader_], landed());
+      arrive(landed(), bytes);
     }
     Barrier& filled = shared_.stage_ring.acquire(step_);
     auto& stage = shared_.stages[shared_.stage_ring.stage(step_)];
+    if constexpr (Config::kHasFp8Weights) arrive(landed(), load_values(stage.previous_v, landed()));
     int bytes = 0;
-    if constexpr (!kWidens) bytes += load_keys(stage.k, filled);
+    if constexpr (!kWidensKeys) bytes += load_keys(stage.k, filled);
     if constexpr (!Config::kHasFp8Keys) bytes += load_values(stage.previous_v, filled);
     const bool has_gathered = is_gathered(key_box) || is_gathered(value_box);
     if (has_gathered) {
@@ -130,19 +131,31 @@ class PromptLoader {
       wait_for_copies();
       __syncwarp();
     }
-    if constexpr (Config::kHasFp8Keys) staging_.landed[loader_].wait(step_ / kWarps % 2);
-    if constexpr (kWidens) {
-      using T = typename Config::Element;
-      if (keys.index != kNoBlock) widen_as_warp<T>(staging_.k[loader_], stage.k);
-      if (values.index != kNoBlock) widen_as_warp<T>(staging_.v[loader_], stage.previous_v);
-    } else if constexpr (Config::kIsFp8) {
-      if (values.index != kNoBlock)
-        transpose_values<kTransposedAtOnce>(staging_.v[loader_], stage.previous_v);
+    if constexpr (Config::kHasFp8Keys) {
+      landed().wait(step_ / kWarps % 2);
+      convert(stage, keys, values);
+      fence_async_proxy();
+      // The lanes have written the stage themselves, so each of them says so.
+      filled.arrive_expecting(lane_index() == 0 ? bytes : 0);
+    } else {
+      if (has_gathered) fence_async_proxy();
+      arrive(filled, bytes);
     }
-    if (has_gathered || Config::kHasFp8Keys) fence_async_proxy();
-    // Where the lanes have written the stage themselves, each of them says so.
-    Config::kHasFp8Keys ? filled.arrive_expecting(lane_index() == 0 ? bytes : 0)
-                        : arrive(filled, bytes);
+  }
+
+  FMHAGEN_DEVICE Barrier& landed() const { return staging_.landed[loader_]; }
+
+  FMHAGEN_DEVICE void convert(typename FwdShared<Config>::Stage& stage, Block keys, Block values) {
+    using T = typename FwdShared<Config>::ValueElement;
+    if constexpr (kWidensKeys) {
+      if (keys.index != kNoBlock) widen_as_warp<T>(staging_.k[loader_], stage.k);
+    }
+    if (values.index == kNoBlock) return;
+    if constexpr (kWidensValues) {
+      widen_as_warp<T>(staging_.v[loader_], stage.previous_v);
+    } else {
+      transpose_panels(stage.previous_v);
+    }
   }
 
   static FMHAGEN_DEVICE void arrive(Barrier& barrier, int bytes) {

@@ -6,10 +6,11 @@
 
 namespace fmhagen::cuda::sm90 {
 
-constexpr int kFp8Depth = 2 * kMmaDepth;  // the inner dimension of one instruction
+constexpr int kFp8Depth = 2 * kMmaDepth;       // the inner dimension of one instruction
+constexpr int kFp8PanelSide = kPanelRowBytes;  // a panel of so many keys is square
 
 // A fragment rounded to e4m3, as a left operand. That wants four neighbouring columns in a word,
-// but a thread has two pairs, which lie 8 apart. They stay in the thread, and transpose_values()
+// but a thread has two pairs, which lie 8 apart. They stay in the thread, and fp8_transpose.cuh
 // puts the rows of V into the same order.
 template <int Columns>
 struct Fp8Fragment {
@@ -28,41 +29,6 @@ struct Fp8Fragment {
     }
   }
 };
-
-// By one warp, 32 keys by 16 channels at a time. ldmatrix transposes pairs of channels, and a byte
-// permutation parts each pair. Half of the lanes take the odd channel first, so that the 8 rows
-// that stmatrix writes together lie in different banks.
-template <int Batch, class Source, class Target>
-FMHAGEN_DEVICE void transpose_values(const Source& keys_down, Target& channels_down) {
-  constexpr uint32_t kEvenBytes = 0x6420, kOddBytes = 0x7531;
-  constexpr int kHalf = kSwizzleRows / 2;
-  const unsigned lane = lane_index(), matrix = lane / kSwizzleRows, pair = lane % kSwizzleRows;
-  const uint32_t first = thread_row() < kHalf ? kEvenBytes : kOddBytes;
-  const uint32_t second = first ^ (kEvenBytes ^ kOddBytes);
-  const int own_channel = 2 * pair + ((pair / kHalf) ^ (matrix % 2));
-  static_assert(Source::kRows % (Batch * kFp8Depth) == 0);
-#pragma unroll 1
-  for (unsigned channel = 0; channel < Target::kRows; channel += kVectorBytes) {
-#pragma unroll
-    for (int key = 0; key < Source::kRows; key += Batch * kFp8Depth) {
-      uint32_t words[Batch][kOperandRegs];
-#pragma unroll
-      for (int i = 0; i < Batch; ++i) {
-        load_matrix_transposed(words[i], keys_down.address(lane, channel / 2) +
-                                             (key + i * kFp8Depth) * kPanelRowBytes);
-      }
-#pragma unroll
-      for (int i = 0; i < Batch; ++i) {
-        const uint32_t (&in)[kOperandRegs] = words[i];
-        const uint32_t parted[kOperandRegs] = {
-            __byte_perm(in[0], in[1], first), __byte_perm(in[0], in[1], second),
-            __byte_perm(in[2], in[3], first), __byte_perm(in[2], in[3], second)};
-        const int column = (key + i * kFp8Depth) / 2 + matrix / 2 * kVectorElements;
-        store_matrix(channels_down.address(own_channel, column) + channel * kPanelRowBytes, parted);
-      }
-    }
-  }
-}
 
 // As Wgmma, with 32 for 16.
 template <int N>
