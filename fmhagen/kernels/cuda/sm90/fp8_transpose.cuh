@@ -56,6 +56,7 @@ class Fp8Square {
   uint32_t words_[kHalves][kOperandRegs];
 };
 
+// The loops stay rolled, for warps that have few registers.
 template <class Tile>
 FMHAGEN_DEVICE void transpose_panels(Tile& tile) {
   static_assert(Tile::kRows == kFp8PanelSide);
@@ -63,12 +64,12 @@ FMHAGEN_DEVICE void transpose_panels(Tile& tile) {
   for (int column = 0; column < Tile::kColumns; column += kPanelColumns) {
     const uint32_t panel = tile.origin(0, column);
     const unsigned lane = opaque(lane_index());
-#pragma unroll
+#pragma unroll 1
     for (int key = 0; key < kFp8PanelSide; key += Fp8Square::kSide) {
       const Fp8Square diagonal(panel, lane, key, key);
       __syncwarp();
       diagonal.store_transposed();
-#pragma unroll
+#pragma unroll 1
       for (int channel = 0; channel < key; channel += Fp8Square::kSide) {
         const Fp8Square below(panel, lane, key, channel), above(panel, lane, channel, key);
         __syncwarp();
