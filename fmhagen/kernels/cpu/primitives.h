@@ -31,8 +31,10 @@ constexpr int kBlockQueries = 64;
 constexpr int kNarrowRows = 4;
 // They take a KV head's rows in equal steps, so 5 and 7 rows get one of padding.
 constexpr int narrow_row_multiple(int64_t rows) { return rows > kNarrowRows ? 2 : 1; }
-// The most tokens that they read in one step, and how many tokens ahead they prefetch.
-constexpr int kNarrowStep = 8;
+// Tokens that they read together. Few keep the reads sequential, but the value sums are loaded and
+// stored once a step.
+constexpr int kNarrowStep = 4;
+// How many tokens ahead they prefetch.
 constexpr int kNarrowAhead = 8;
 
 // 32 bits of a matrix product's operand: one float, or two bf16 that are adjacent in depth.

@@ -6,11 +6,6 @@
 // An instruction set supplies kVectors * kLanes channels at a time, as words of kPerWord elements:
 // load_along makes words of one token's adjacent channels, and load_across of adjacent tokens.
 
-// Tokens that are read together. Few keep the reads sequential, but the value sums are loaded and
-// stored once a step, which costs more the more of them there are.
-constexpr int kTokenStep = 2 * kMicroVectors;
-static_assert(kNarrowStep % kTokenStep == 0);
-
 // Prefetches the same channels kNarrowAhead tokens later. Spread through the arithmetic like this,
 // the requests keep the memory busy without stalling the core.
 template <class Element, int kVectors>
@@ -74,6 +69,7 @@ FMHAGEN_INLINE void store_dots(const Vec (&sums)[kKeys][kRows], float scale, Mat
 template <class Element, int kRows>
 FMHAGEN_INLINE void write_scores(RowList keys, int64_t head, Matrix q, float scale, Matrix out) {
   constexpr int kKeys = kMicroVectors;
+  static_assert(kNarrowStep % kKeys == 0);
   const auto q_from = [&](int j) { return Matrix{q.data + j / kPerWord, q.stride}; };
   for (int key = 0; key < keys.count; key += kKeys) {
     Vec sums[kKeys][kRows] = {};
@@ -91,8 +87,8 @@ FMHAGEN_INLINE void write_scores(RowList keys, int64_t head, Matrix q, float sca
 template <class Element, int kRows>
 inline void scores_by_rows(Tokens keys, Matrix q, float scale, Tile tile) {
   if (keys.queries < tile.width) memset(tile.data, 0, tile.size() * sizeof(float));
-  for (int key = 0; key < keys.count; key += kTokenStep) {
-    const RowList step = {keys.address + key, lesser(keys.count - key, kTokenStep), keys.dim};
+  for (int key = 0; key < keys.count; key += kNarrowStep) {
+    const RowList step = {keys.address + key, lesser(keys.count - key, kNarrowStep), keys.dim};
     for (int row = 0; row < keys.queries; row += kRows) {
       write_scores<Element, kRows>(step, keys.head_offset[row], q.from_row(row), scale,
                                    {tile.data + key * tile.width + row, tile.width});
@@ -145,8 +141,8 @@ FMHAGEN_INLINE void add_values(RowList values, int64_t head, Matrix weights, Mat
 
 template <class Element, int kRows>
 inline void values_by_rows(Tokens values, Matrix words, Matrix sums) {
-  for (int key = 0; key < values.count; key += kTokenStep) {
-    const int count = lesser(values.count - key, kTokenStep);
+  for (int key = 0; key < values.count; key += kNarrowStep) {
+    const int count = lesser(values.count - key, kNarrowStep);
     const RowList step = {values.address + key, count, values.dim};
     for (int row = 0; row < values.queries; row += kRows) {
       add_values<Element, kRows, kMicroVectors>(step, values.head_offset[row],
