@@ -31,11 +31,7 @@ class PagedKeys {
 
   FMHAGEN_DEVICE void start_scores(PipelinePosition position, int warp) {
     if (warp > 0) return;
-#pragma unroll 1
-    for (int i = 0; i < lesser(blocks.size(), kEarlyBlocks); ++i) {
-      locate(blocks.begin + i);
-      load(position + i, blocks.begin + i);
-    }
+    load_early_blocks(*this, position);
   }
 
   FMHAGEN_DEVICE void set_row(int r, int row) {

@@ -79,6 +79,15 @@ struct PipelinePosition {
   FMHAGEN_DEVICE PipelinePosition previous() const { return {count - 1}; }
 };
 
+template <class Keys>
+FMHAGEN_DEVICE void load_early_blocks(Keys& keys, PipelinePosition position) {
+#pragma unroll 1
+  for (int i = 0; i < lesser(keys.blocks.size(), kEarlyBlocks); ++i) {
+    keys.locate(keys.blocks.begin + i);
+    keys.load(position + i, keys.blocks.begin + i);
+  }
+}
+
 // The channels of q for which the score group has no registers. They are not swizzled, because a
 // swizzled tile is a multiple of 64 wide and there is no room for that.
 struct QueryTail {

@@ -80,11 +80,7 @@ class GatheredKeys {
 
   FMHAGEN_DEVICE void start_values(PipelinePosition position) {
     next_index_ = keys_.given_index(own_key(blocks.begin));
-#pragma unroll 1
-    for (int i = 0; i < lesser(blocks.size(), kEarlyBlocks); ++i) {
-      locate(blocks.begin + i);
-      load(position + i, blocks.begin + i);
-    }
+    load_early_blocks(*this, position);
   }
 
   static FMHAGEN_DEVICE bool refills(int /* value_warp */) { return true; }

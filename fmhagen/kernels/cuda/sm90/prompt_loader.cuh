@@ -108,11 +108,11 @@ class PromptLoader {
     // The page numbers arrive while the stage is awaited.
     const Slot key_box = own_box(keys), value_box = own_box(values);
     __syncwarp();
-    const auto load_values = [&](auto& tile, Barrier& landed) {
-      return load(tile, values, value_box, fwd.v, fwd.args.v, fwd.args.shape.hdim_v, landed);
+    const auto load_values = [&](auto& tile, Barrier& barrier) {
+      return load(tile, values, value_box, fwd.v, fwd.args.v, fwd.args.shape.hdim_v, barrier);
     };
-    const auto load_keys = [&](auto& tile, Barrier& landed) {
-      return load(tile, keys, key_box, fwd.k, fwd.args.k, fwd.args.shape.hdim, landed);
+    const auto load_keys = [&](auto& tile, Barrier& barrier) {
+      return load(tile, keys, key_box, fwd.k, fwd.args.k, fwd.args.shape.hdim, barrier);
     };
     if constexpr (kWidensValues) {
       int bytes = load_values(staging_.v[loader_], landed());
