@@ -47,6 +47,7 @@ def held_seconds(call: Call) -> float:
     try:
         while not side.query() and not flags[:-1].all():
             pass
+        call()  # not timed: on an idle GPU its time would include the host's
         for start, end in events:
             flush.zero_()
             start.record()
