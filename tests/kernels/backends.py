@@ -50,6 +50,12 @@ class Backend:
         return major * 10 + minor
 
     @property
+    def multiprocessors(self):
+        """Without a GPU, a few more than the emulator has."""
+        on_gpu = self.device == "cuda"
+        return torch.cuda.get_device_properties().multi_processor_count if on_gpu else 8
+
+    @property
     def target(self):
         return _target(self.arch)
 

@@ -34,11 +34,6 @@ def assert_right(out, q, k, v, **options):
     assert verdict.ok, str(verdict)
 
 
-def multiprocessors(backend):
-    on_gpu = backend.device == "cuda"
-    return torch.cuda.get_device_properties().multi_processor_count if on_gpu else 8
-
-
 @contextmanager
 def unseen_by_the_host():
     """Let the CPU's kernels get what a GPU's do, and what a C caller may give them."""
@@ -83,7 +78,7 @@ def test_empty_splits_merge_to_zero_and_minus_infinity(memory, splits):
 @pytest.mark.parametrize("fraction", [1, 8], ids=["full", "mostly_empty"])
 def test_a_large_cache_is_shared_out_whole_however_full_it_is(backend, memory, fraction):
     """Long shares taper over two waves of workers, and short ones leave the second wave idle."""
-    capacity = 2048 * multiprocessors(backend)
+    capacity = 2048 * backend.multiprocessors
     parts = (0.97, 0, 0.004, 0.31, 0.013, 0.55)
     lengths = tuple(int(part * capacity / fraction) for part in parts)
     case = Cached(lengths=lengths, lengths_q=(1,) * len(parts), capacity=capacity, page_size=16)
@@ -94,7 +89,7 @@ def test_a_large_cache_is_shared_out_whole_however_full_it_is(backend, memory, f
 @pytest.mark.parametrize("keys", ["paged", "sparse", "sparse_fp8"])
 def test_mla_takes_short_sequences_one_after_another(backend, memory, keys):
     """A thread block loads a sequence's first keys while it still writes the output of the last."""
-    batch, longest = 3 * multiprocessors(backend), 400
+    batch, longest = 3 * backend.multiprocessors, 400
     if keys == "paged":
         used = tuple(torch.randint(longest, (batch,)).tolist())
         case = Latent(lengths=used, lengths_q=(1,) * batch, capacity=448, page_size=64, heads=2)

@@ -81,6 +81,7 @@ inline Instruction atomic(Decoding& op) {
   };
   const int result = returns ? op.reg(0) : kDiscard;
   return {[=, at = op.operands[returns], given = op.operands[returns + 1]](Warp& warp, Mask lanes) {
+    ++atomics_done;
     for_lanes(lanes, [&](int lane) {
       uint8_t* data = access.locate(warp, warp.address(at, lane), true);
       for (int i = 0; i < access.count; ++i) {

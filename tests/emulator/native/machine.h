@@ -72,6 +72,8 @@ struct NamedBarrier {
   bool any = false, result = false;  // of bar.red.or
 };
 
+inline uint64_t atomics_done = 0;  // by all warps
+
 struct Block;
 
 struct Warp {
@@ -88,6 +90,7 @@ struct Warp {
   std::vector<Path> paths;
   Mask alive;
   int awaited_generation;
+  uint64_t atomics_seen = 0;
   InFlight products;
   std::array<InFlight, kLanes> copies, bulk_stores;
 

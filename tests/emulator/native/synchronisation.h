@@ -108,8 +108,8 @@ inline Instruction memory_barrier(Decoding& op) {
       });
     }};
   }
-  if (!op.take("try_wait") || !op.take("parity")) return {};
-  // It blocks instead of failing, so that a deadlock shows as one.
+  const std::string how = op.take_any({"try_wait", "test_wait"});
+  if (how.empty() || !op.take("parity")) return {};
   const auto is_over = [at](Warp& warp, Mask lanes) {
     bool over = true;
     for_lanes(lanes, [&](int lane) {
@@ -118,14 +118,25 @@ inline Instruction memory_barrier(Decoding& op) {
     });
     return over;
   };
-  const auto succeed = [done = op.reg(0)](Warp& warp, Mask lanes) {
-    for_lanes(lanes, [&](int lane) { warp.set(done, lane, true); });
+  const auto answer = [is_over, done = op.reg(0)](Warp& warp, Mask lanes) {
+    const bool over = is_over(warp, lanes);
+    for_lanes(lanes, [&](int lane) { warp.set(done, lane, over); });
   };
-  return {succeed, is_over};
+  if (how == "test_wait") return {answer};
+  // It blocks instead of failing, so that a deadlock shows as one.
+  const bool has_time_limit = at.size() > 3;
+  if (!has_time_limit) return {answer, is_over};
+  // For the same reason, time only runs out when a counter that the warp may poll has changed.
+  const auto wake = [answer](Warp& warp, Mask lanes) {
+    answer(warp, lanes), warp.atomics_seen = atomics_done;
+  };
+  return {wake, [is_over](Warp& warp, Mask lanes) {
+            return is_over(warp, lanes) || warp.atomics_seen != atomics_done;
+          }};
 }
 
 inline Instruction fence(Decoding& op) {
-  const bool of_async_proxy = op.take("async");
+  const bool of_async_proxy = op.take("async") && !op.take("global");
   op.ignore({"proxy", "shared::cta", "tensormap::generic", "acquire", "release", "gpu", "gl"});
   if (!of_async_proxy) return {do_nothing};
   return {[](Warp& warp, Mask) { warp.block->shared.fence_async_proxy(); }};

@@ -39,6 +39,31 @@ class Barrier {
         : "memory");
   }
 
+  // As wait(), but it gives up after about so long. True if the phase is over.
+  FMHAGEN_DEVICE bool ends_within(int parity, int nanoseconds) {
+    int over;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2, %3;\n"
+        "selp.b32 %0, 1, 0, done; }"
+        : "=r"(over)
+        : "r"(address()), "r"(parity), "r"(nanoseconds)
+        : "memory");
+    return over;
+  }
+
+  FMHAGEN_DEVICE bool is_over(int parity) {
+    int over;
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, done; }"
+        : "=r"(over)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return over;
+  }
+
   FMHAGEN_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
@@ -49,6 +74,12 @@ class Barrier {
 // or the tensor cores do next.
 FMHAGEN_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// The same for global memory. Either fence also covers the writes of other threads that this one
+// has waited for.
+FMHAGEN_DEVICE void fence_async_proxy_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // A circular pipeline of `Stages` buffers, each with a full and an empty barrier. The producer and

@@ -1,9 +1,10 @@
 // The kernels before and after a backward pass's main one. The first computes delta = dout.out and
-// zeroes the fp32 sums of dq; the last scales and rounds them. Both are bound by memory bandwidth.
+// zeroes the fp32 sums of dq; the last scales and rounds them. Both are bound by memory bandwidth,
+// so Hopper's main kernel takes over most of their work on the sums: see sm90/bwd_dq_sums.cuh.
 #pragma once
 
 #include "cuda/common/bwd_sinks.cuh"
-#include "cuda/common/store_rows.cuh"
+#include "cuda/common/bwd_write_dq.cuh"
 #include "cuda/common/uncovered.cuh"
 
 namespace fmhagen::cuda {
@@ -118,7 +119,8 @@ static __global__ void __launch_bounds__(QueryTiles::kThreads)
   const int rows = round_up(lesser(tile.rows.length - tile.first, int{params.kRows}),
                             int{BackwardScratch::kBlockRows});
   float4* sums = reinterpret_cast<float4*>(scratch.dq_at(first_row, 0));
-  const int vectors = rows * scratch.dq_columns * sizeof(float) / sizeof(float4);
+  const int vectors =
+      scratch.dq_states ? 0 : rows * scratch.dq_columns * sizeof(float) / sizeof(float4);
   for (int i = threadIdx.x; i < vectors; i += params.kThreads) sums[i] = float4{};
   write_row_terms<T>(params, tile, first_row);
   if (!scratch.sums_dq() && params.args.shape.seqlen_k <= kMaskBlock) {
@@ -138,16 +140,17 @@ static __global__ void __launch_bounds__(QueryTiles::kThreads)
   const int query = tile.first + warp_index() * kFragmentRows;
   if (tile.spare() || query >= tile.rows.length) return;
 
-  const int64_t row =
-      params.scratch.first_row(args.shape, tile.rows, tile.sequence, tile.head) + query;
-  T* dq = tile.rows.in<T>(args.dq, tile.head) + query * args.dq.seq_stride;
+  const BackwardScratch& scratch = params.scratch;
+  const int64_t row = scratch.first_row(args.shape, tile.rows, tile.sequence, tile.head) + query;
 #pragma unroll 1
   for (int column = 0; column < args.shape.hdim; column += kColumns) {
+    const int state =
+        scratch.dq_states ? scratch.dq_states[scratch.dq_block(row, column)] : DqState::summing;
+    if (state == DqState::written) continue;
     Fragment<kColumns> sums;
-    BackwardScratch::load_dq(sums, params.scratch.dq_at(row, column));
-    sums.scale_rows({args.scores.scale, args.scores.scale});
-    store_rows(dq + column, args.dq.seq_stride, tile.rows.length - query, args.shape.hdim - column,
-               sums);
+    sums.fill(0.0f);
+    if (state != DqState::untouched) BackwardScratch::load_dq(sums, scratch.dq_at(row, column));
+    write_dq<T>(args, tile.rows, tile.head, query, column, sums);
   }
 }
 

@@ -7,6 +7,18 @@
 
 namespace fmhagen::cuda {
 
+// How far a block of dq's sums has come, where they are not zeroed first.
+struct DqState {
+  enum : int {
+    untouched,
+    storing,  // its first share is on the way, and others must wait for it
+    summing,
+    written,  // to dq
+  };
+};
+
+enum class DqStart { zeroed, stored };  // how a block of sums gets its first value
+
 // Each head of each sequence starts at a multiple of kPaddedRows rows and is padded to one.
 //
 // dq is summed in fp32, in blocks of 64 queries by 64 columns; the blocks of one run of queries are
@@ -17,6 +29,7 @@ struct BackwardScratch {
   static constexpr int kPaddedRows = 128;
   static constexpr int kBlockRows = 64;
   static constexpr int kBlockColumns = 64;
+  static constexpr int kBlockFloats = kBlockRows * kBlockColumns;
   static constexpr int kGroupColumns = 8;
   static constexpr int kGroupValues = 4;
   static constexpr int kGroupFloats = kFragmentRows * kGroupColumns;
@@ -24,8 +37,9 @@ struct BackwardScratch {
   ScoreUnits units;  // the main kernel's
   void* saved_lse;   // a SavedLse<units> for each row; padding is like a query with no key
   float* delta;      // dout.out - dlse; 0 for padding and for a query with no key
-  float* dq;         // zeroed, but for blocks of nothing but padding
+  float* dq;         // without states it is zeroed, but for blocks of nothing but padding
   int* counters;     // zeroed
+  int* dq_states;    // a DqState for each block, among the counters; null with DqStart::zeroed
   int64_t counter_count;
   int64_t head_rows;  // from one head to the next
   int dq_columns;
@@ -34,17 +48,21 @@ struct BackwardScratch {
   // before any use.
   template <ScoreUnits kUnits>
   static BackwardScratch take(Workspace& workspace, const fmhagen_shape& shape, int dq_columns,
-                              int64_t counter_count) {
+                              int64_t counter_count, DqStart dq_start) {
     const int64_t rows = padded_rows(shape);
     const int columns = round_up(dq_columns, kBlockColumns);
-    return {kUnits,
-            workspace.take<SavedLse<kUnits>>(rows),
-            workspace.take<float>(rows),
-            workspace.take<float>(rows * columns),
-            workspace.take<int>(counter_count),
-            counter_count,
-            padded_head_rows(shape),
-            columns};
+    const int64_t states = dq_start == DqStart::stored ? rows * columns / kBlockFloats : 0;
+    BackwardScratch scratch = {kUnits,
+                               workspace.take<SavedLse<kUnits>>(rows),
+                               workspace.take<float>(rows),
+                               workspace.take<float>(rows * columns),
+                               workspace.take<int>(counter_count + states),
+                               nullptr,
+                               counter_count + states,
+                               padded_head_rows(shape),
+                               columns};
+    if (states) scratch.dq_states = scratch.counters + counter_count;
+    return scratch;
   }
 
   static int64_t padded_head_rows(const fmhagen_shape& shape) {
@@ -69,6 +87,12 @@ struct BackwardScratch {
     const int tile =
         shape.cu_seqlens_q ? first_packed_tile(queries.start, sequence, kPaddedRows) : 0;
     return (int64_t{queries.batch} * shape.heads + head) * head_rows + int64_t{tile} * kPaddedRows;
+  }
+
+  // The number of the block of sums that holds this element.
+  FMHAGEN_DEVICE int dq_block(int64_t row, unsigned column) const {
+    const unsigned blocks_above = static_cast<uint64_t>(row) / kBlockRows;
+    return blocks_above * (unsigned(dq_columns) / kBlockColumns) + column / kBlockColumns;
   }
 
   // Where the fragment with this corner starts; `row` is a multiple of 16 and `column` of 8.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/window.h"
+#include "cuda/common/global_counter.cuh"
 #include "cuda/common/swizzled_tile.cuh"
 
 namespace fmhagen::cuda {
@@ -15,16 +16,11 @@ struct DqSemaphore {
   template <int TileKeys>
   FMHAGEN_DEVICE void acquire(const Window& window, int first_query, int first_key) const {
     const int earlier = first_key / TileKeys - window.keys_of(first_query).begin / TileKeys;
-    int done;
     // Sequences that overlap, from malformed offsets, share counters and can overshoot.
-    do {
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(done) : "l"(counter) : "memory");
-    } while (done < earlier);
+    while (load_acquiring(counter) < earlier) continue;
   }
 
-  FMHAGEN_DEVICE void release() const {
-    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
-  }
+  FMHAGEN_DEVICE void release() const { increment_releasing(counter); }
 };
 
 // Numbers the blocks in the order in which they start, so that a block only ever waits for the

@@ -5,29 +5,22 @@
 
 namespace fmhagen::cuda {
 
-// `fill` writes the warp's own part of shared memory, once the last copy has left it, and one lane
-// runs `copy`. No other warp is waited for.
-template <class Fill, class Copy>
-FMHAGEN_DEVICE void send_from_shared(Fill fill, Copy copy) {
-  if (elect_one()) wait_stores_read();
-  __syncwarp();
-  fill();
-  fence_async_proxy();
-  __syncwarp();
-  if (elect_one()) {
-    copy();
-    commit_stores();
-  }
-  __syncwarp();
-}
-
-// The map's box is 16 rows high.
+// The map's box is 16 rows high. The warp waits only until its last copy has left the tile.
 template <class T, int Columns, class Tile>
 FMHAGEN_DEVICE void store_through_tile(const Fragment<Columns>& values, Tile& tile, int row,
                                        const TileMap& map, TilePosition at) {
   PackedFragment<Columns> rounded;
   rounded.template pack<T>(values);
-  send_from_shared([&] { tile.store(rounded, row); }, [&] { map.store(tile, row, at); });
+  if (elect_one()) wait_stores_read();
+  __syncwarp();
+  tile.store(rounded, row);
+  fence_async_proxy();
+  __syncwarp();
+  if (elect_one()) {
+    map.store(tile, row, at);
+    commit_stores();
+  }
+  __syncwarp();
 }
 
 }  // namespace fmhagen::cuda

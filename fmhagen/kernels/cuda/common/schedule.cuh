@@ -63,6 +63,9 @@ class Schedule {
   void use_counter(int* zeroed) { counter_ = zeroed; }
   FMHAGEN_INLINE int tile_rows() const { return tile_rows_; }
   FMHAGEN_INLINE int heads() const { return heads_; }
+  FMHAGEN_INLINE int tickets() const { return tickets_; }
+  // Numbers the heads of all sequences.
+  FMHAGEN_INLINE int flat_head(const Job& job) const { return job.sequence * heads_ + job.head; }
 
   // The block's next job; false when none is left. `reserved` is the block's own, and starts as
   // kNoTicket. Where tiles are equal, taking one early costs no balance and hides the atomic.
@@ -80,6 +83,25 @@ class Schedule {
       if (ticket >= tickets_) return false;
     } while (!find(ticket, job));
     return true;
+  }
+
+  // Finds the tile that has this number; false for a spare number.
+  FMHAGEN_DEVICE bool find(int ticket, Job& job) const {
+    int sequence = 0;
+    int first_slot = 0;
+    if (cu_seqlens_) {
+      const int slot = ticket / heads_;
+      for (int end = batch_; end - sequence > 1;) {
+        const int middle = (sequence + end) / 2;
+        (first_packed_slot(middle) <= slot ? sequence : end) = middle;
+      }
+      first_slot = first_packed_slot(sequence);
+      ticket -= first_slot * heads_;
+    }
+    const int ranks = ceil_div(rows_of(sequence).length, tile_rows_);
+    return find_among_heads({sequence, 0, 0, ranks, first_slot},
+                            cu_seqlens_ ? heads_ : batch_ * heads_,
+                            !cu_seqlens_ || sequence == batch_ - 1, ticket, job);
   }
 
   // For a kernel that orders the sequences itself, and has `slots` tiles for each head in all.
@@ -108,25 +130,6 @@ class Schedule {
 
   FMHAGEN_DEVICE int first_packed_slot(int sequence) const {
     return first_packed_tile(rows_of(sequence).start, sequence, tile_rows_);
-  }
-
-  // Finds the tile that has this number; false for a spare number.
-  FMHAGEN_DEVICE bool find(int ticket, Job& job) const {
-    int sequence = 0;
-    int first_slot = 0;
-    if (cu_seqlens_) {
-      const int slot = ticket / heads_;
-      for (int end = batch_; end - sequence > 1;) {
-        const int middle = (sequence + end) / 2;
-        (first_packed_slot(middle) <= slot ? sequence : end) = middle;
-      }
-      first_slot = first_packed_slot(sequence);
-      ticket -= first_slot * heads_;
-    }
-    const int ranks = ceil_div(rows_of(sequence).length, tile_rows_);
-    return find_among_heads({sequence, 0, 0, ranks, first_slot},
-                            cu_seqlens_ ? heads_ : batch_ * heads_,
-                            !cu_seqlens_ || sequence == batch_ - 1, ticket, job);
   }
 
   // `first` is the first tile of `all_heads` heads, which have equally many. Within a section

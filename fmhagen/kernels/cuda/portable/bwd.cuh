@@ -40,12 +40,22 @@ struct Backward {
   static_assert(kStages == 1 || kStages == 2);
   static_assert(!Scoring::kHasBlockStates || kMaskBlock % kBlockKeys == 0);
 
+  // dq's atomics go first, to run under the other products. With wide heads that spills registers,
+  // and with one stage dq is what hides the next loads.
+  static constexpr bool kDqFirst = kStages == 2 && kHeadDim < 256;
+
   using Walk = TileWalk<kBlockQueries, Scoring::kHasBlockStates>;
   // The widest heads leave room for so few scores that some warps have none to compute.
   static constexpr int kScoreParts =
       lesser(kWarps * Config::kRounds, kBlockQueries / kFragmentRows * (kBlockKeys / kMmaDepth));
   using ScoreGrid = WarpGrid<kBlockQueries, kBlockKeys, kScoreParts>;
-  using DqGrid = WarpGrid<kBlockQueries, kHeadDim, kWarps>;
+  // A large dq is computed in rounds too, each of whole blocks of the sums.
+  static constexpr int kMostDqValues = 32;  // of one thread
+  static constexpr bool kSplitsDq =
+      !Config::kHoldsAllKeys && kBlockQueries * kHeadDim > kMostDqValues * kThreads &&
+      kHeadDim % (Config::kRounds * BackwardScratch::kBlockColumns) == 0;
+  static constexpr int kDqRounds = kSplitsDq ? Config::kRounds : 1;
+  using DqGrid = WarpGrid<kBlockQueries, kHeadDim / kDqRounds, kWarps>;
   using DkGrid = WarpGrid<kBlockKeys, kHeadDim, kWarps>;
   using DvGrid = WarpGrid<kBlockKeys, kHeadDimV, kWarps>;
   using Partials = PartialSums<kBlockKeys*(kHeadDim + kHeadDimV) / kThreads>;
@@ -149,14 +159,15 @@ struct Backward {
       if (keeps_order)
         semaphore_of(step).template acquire<kBlockKeys>(window, step.query, tile.first);
       __syncthreads();
-      if constexpr (kStages == 2) add_dq(step), load_step(next, stage ^ 1, more);
+      if constexpr (kDqFirst) add_dq(step);
+      if constexpr (kStages == 2) load_step(next, stage ^ 1, more);
       add_key_gradient<DvGrid>(dv, shared.weights, shared.dout[stage]);
       add_key_gradient<DkGrid>(dk, shared.gradients, shared.q[stage]);
       if constexpr (kStages == 1) {
         __syncthreads();
         load_step(next, 0, more);
-        add_dq(step);
       }
+      if constexpr (!kDqFirst) add_dq(step);
       await_tiles();
       if (keeps_order) semaphore_of(step).release();
       step = next;
@@ -262,8 +273,13 @@ struct Backward {
   }
 
   FMHAGEN_DEVICE void add_dq(Step step) const {
+#pragma unroll
+    for (int round = 0; round < kDqRounds; ++round) add_dq_from(step, round * kHeadDim / kDqRounds);
+  }
+
+  FMHAGEN_DEVICE void add_dq_from(Step step, int first_column) const {
     const int row = DqGrid::first_row(warp);
-    const int column = DqGrid::first_interleaved_column(warp);
+    const int column = DqGrid::first_interleaved_column(warp) + first_column;
     typename DqGrid::Part dq;
     multiply<T, kBlockKeys>(
         dq, left_operand<Depth::along_rows>(shared.gradients, row),
@@ -352,7 +368,8 @@ Status backward(const fmhagen_bwd_args& args, PrepareBackward prepare, FinishBac
       args.deterministic ? BackwardScratch::padded_rows(shape) / Kernel::kBlockQueries : 0;
 
   const auto scratch = BackwardScratch::take<Scoring::kUnits>(
-      workspace, shape, Config::kHoldsAllKeys ? 0 : Kernel::kHeadDim, teams + semaphores + 1);
+      workspace, shape, Config::kHoldsAllKeys ? 0 : Kernel::kHeadDim, teams + semaphores + 1,
+      DqStart::zeroed);
   float* partial_sums = workspace.take<float>(teams * split.parts * Kernel::Partials::kFloats);
   FMHAGEN_TRY(workspace.status());
 

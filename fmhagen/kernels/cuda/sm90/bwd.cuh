@@ -5,11 +5,13 @@
 // fused pass also adds its share of dq to fp32 sums in global memory. Otherwise a second kernel
 // holds queries and streams keys to get dq, which needs no atomics and so is deterministic.
 //
-// bwd_shared.cuh has the shared memory and the barrier protocol.
+// bwd_shared.cuh has the shared memory and the barrier protocol, and bwd_dq_sums.cuh what happens
+// to the sums.
 #pragma once
 
 #include "cuda/common/bwd_row_sums.cuh"
 #include "cuda/common/setup.cuh"
+#include "cuda/sm90/bwd_dq_sums.cuh"
 #include "cuda/sm90/bwd_passes.cuh"
 #include "cuda/sm90/bwd_producer.cuh"
 
@@ -17,11 +19,25 @@ namespace fmhagen::cuda::sm90 {
 
 constexpr int kBwdThreads = (kBwdGroups + 1) * kGroupThreads;
 
+// The first group's warps: the producer, a sender of dq for each consumer group, and its writer.
+template <class Config>
+FMHAGEN_DEVICE void assist(const BwdParams<typename Config::Scoring>& params,
+                           BwdShared<Config>& shared, int warp) {
+  if (warp == 0) {
+    if (elect_one()) BwdProducer<Config>(params, shared).run();
+  } else if constexpr (Config::kPass == Pass::fused) {
+    if (!params.scratch.sums_dq()) return;
+    if (warp > kBwdGroups) return EarlyDqWriter<Config>(params, shared).run();
+    if (elect_one()) send_dq<Config>(params, shared, warp - 1);
+  }
+}
+
 template <class Config>
 __global__ void __launch_bounds__(kBwdThreads, 1)
     bwd_kernel(const __grid_constant__ BwdParams<typename Config::Scoring> params) {
-  using Registers = RegisterSplit<kBwdGroups>;
-  BwdShared<Config>& shared = shared_storage<BwdShared<Config>>();
+  using Registers =
+      RegisterSplit<kBwdGroups, /*BusyProducer=*/BwdShared<Config>::kHasSpareRegisters>;
+  BwdShared<Config>& shared = fixed_shared_storage<BwdShared<Config>>();
   const int warp = warp_index();
   if (threadIdx.x == 0) shared.init();
   __syncthreads();
@@ -29,7 +45,7 @@ __global__ void __launch_bounds__(kBwdThreads, 1)
 
   if (warp < kGroupWarps) {
     Registers::become_producer();
-    if (warp == 0 && elect_one()) BwdProducer<Config>(params, shared).run();
+    assist<Config>(params, shared, warp);
   } else {
     Registers::become_consumer();
     consume_bwd<Config>(params, shared, warp - kGroupWarps);
@@ -124,10 +140,14 @@ Status run_bwd(const fmhagen_bwd_args& args, PrepareBackward prepare, FinishBack
   const int64_t teams = keys.split.parts > 1 ? tiles * Shared::kConsumerWarps : 0;
   Workspace workspace(args.workspace);
   const bool sums_dq = kFused && args.shape.seqlen_k > Shared::kTileRows;
+  const int64_t flat_heads =
+      sums_dq ? int64_t{args.shape.batch} * args.shape.heads_kv * keys.split.parts : 0;
   keys.scratch = BackwardScratch::take<Scoring::kUnits>(
-      workspace, args.shape, sums_dq ? Keys::kHeadDim : 0, kPartialCounters + teams);
+      workspace, args.shape, sums_dq ? Keys::kHeadDim : 0, kPartialCounters + teams + flat_heads,
+      DqStart::stored);
   keys.partial_sums = workspace.take<float>(teams * keys.split.parts * Shared::Partials::kFloats);
   keys.partial_counters = keys.scratch.counters + kPartialCounters;
+  keys.tiles_sent = keys.partial_counters + teams;
   BwdParams<Scoring> queries = keys;
   queries.split.parts = 1;
   FMHAGEN_TRY(plan_pass<Keys>(keys, keys.scratch.counters + kKeysCounter, workspace, device));

@@ -2,97 +2,9 @@
 // settle half a step apart, so that one's products run under the other's exponentials.
 #pragma once
 
-#include "cuda/common/epilogue.cuh"
-#include "cuda/sm90/bwd_steps.cuh"
+#include "cuda/sm90/bwd_late_dq.cuh"
 
 namespace fmhagen::cuda::sm90 {
-
-// dq of the fused pass. It needs both groups' score gradients, so it runs one step late and neither
-// group waits for the other. Each group computes one 64 x 64 block.
-template <class Config>
-class LateDq {
- public:
-  using Steps = BwdSteps<Config>;
-
-  FMHAGEN_DEVICE explicit LateDq(Steps& steps) : steps_(steps), shared_(steps.shared) {}
-
-  FMHAGEN_DEVICE void open_tile() {
-    const fmhagen_shape& shape = steps_.params.args.shape;
-    const Rows queries = query_rows(shape, steps_.sequence);
-    first_row_ = steps_.params.scratch.first_row(shape, queries, steps_.sequence, 0);
-  }
-
-  // The fence waits for the stores. With 128 queries a step, it pays to start the products first.
-  template <class Start>
-  FMHAGEN_DEVICE void hand_over(const typename Steps::Rounded& gradients, Start start_products) {
-    Barrier& filled = shared_.handover_ring.acquire(steps_.step);
-    shared_.handover[shared_.handover_ring.stage(steps_.step)].store(gradients, steps_.warp_row);
-    if constexpr (kSplitsQueries) start_products();
-    fence_async_proxy();
-    __syncwarp();
-    if (elect_one()) filled.arrive();
-    if constexpr (!kSplitsQueries) start_products();
-  }
-
-  FMHAGEN_DEVICE void start(Fragment<kGroupRows>& dq) {
-    static_assert(Config::kBlock * Steps::Shared::HeldQk::kPanels * kPanelColumns ==
-                  kBwdGroups * kGroupRows * kGroupRows);
-    shared_.handover_ring.wait(steps_.step - 1);
-    const auto& gradients = shared_.handover[shared_.handover_ring.stage(steps_.step - 1)];
-    begin_products();
-    multiply<typename Config::Element, Steps::Shared::kTileRows>(
-        dq, summing_rows(gradients, 0, query_offset()), summing_rows(shared_.held_qk, 0, column()),
-        false);
-    commit_products();
-  }
-
-  FMHAGEN_DEVICE void add(Fragment<kGroupRows>& dq) {
-    const BackwardScratch& scratch = steps_.params.scratch;
-    shared_.handover_ring.release_as_warp(steps_.step - 1);
-    if (!scratch.sums_dq()) return write(dq);
-    float* sums = scratch.dq_at(first_row_ + head_ * scratch.head_rows + query_, column());
-    auto& stage = shared_.dq[steps_.warp];
-    const auto fill = [&] {
-#pragma unroll
-      for (int group = 0; group < dq.kSize / BackwardScratch::kGroupValues; ++group) {
-        const float* at = dq.at + group * BackwardScratch::kGroupValues;
-        stage[group][lane_index()] = {at[0], at[1], at[2], at[3]};
-      }
-    };
-    send_from_shared(fill, [&] { add_floats(sums, stage, sizeof(stage)); });
-  }
-
-  // Notes where the current step's dq belongs.
-  FMHAGEN_DEVICE void remember_rows() {
-    head_ = steps_.head;
-    query_ =
-        steps_.block * Config::kBlock + query_offset() + steps_.warp % kGroupWarps * kFragmentRows;
-  }
-
- private:
-  static constexpr bool kSplitsQueries = Config::kBlock == kBwdGroups * kGroupRows;
-
-  FMHAGEN_DEVICE int share() const { return steps_.warp / kGroupWarps * kGroupRows; }
-  FMHAGEN_DEVICE int query_offset() const { return kSplitsQueries ? share() : 0; }
-  FMHAGEN_DEVICE int column() const { return kSplitsQueries ? 0 : share(); }
-
-  // Where the tile holds all the keys, its share is the whole of dq.
-  FMHAGEN_DEVICE void write(Fragment<kGroupRows>& dq) const {
-    const fmhagen_bwd_args& args = steps_.params.args;
-    const Rows queries = query_rows(args.shape, steps_.sequence);
-    dq.scale_rows({args.scores.scale, args.scores.scale});
-    store_rows(queries.in<typename Config::Element>(args.dq, head_) + query_ * args.dq.seq_stride +
-                   column(),
-               args.dq.seq_stride, queries.length - query_, args.shape.hdim - column(), dq);
-    __syncwarp();
-  }
-
-  Steps& steps_;
-  typename Steps::Shared& shared_;
-  int64_t first_row_;
-  int head_;
-  int query_;  // the warp's first
-};
 
 // Pass::fused and Pass::keys.
 template <class Config>
@@ -104,24 +16,20 @@ FMHAGEN_DEVICE void consume_keys(BwdSteps<Config>& steps) {
   LateDq<Config> late_dq(steps);
 
   const auto step = [&](auto has_late_dq) {
+    constexpr bool kHasLateDq = decltype(has_late_dq)::kValue;
     typename Steps::Scores scores, gradients;
     typename Steps::Rounded weights, rounded_gradients;
     steps.get_weights_and_their_gradients(scores, weights, gradients);
     steps.to_score_gradients(gradients, scores, weights, rounded_gradients);
     steps.start_dv(dv, weights);
     Fragment<kGroupRows> dq;
-    const auto start_dq_and_dk = [&] {
-      if constexpr (decltype(has_late_dq)::kValue) late_dq.start(dq);
-      steps.start_dqk(dk, rounded_gradients);
-    };
-    if constexpr (kFused) {
-      late_dq.hand_over(rounded_gradients, start_dq_and_dk);
-    } else {
-      start_dq_and_dk();
-    }
+    if constexpr (kHasLateDq) late_dq.take_over();
+    if constexpr (kFused) late_dq.hand_over(rounded_gradients);
+    if constexpr (kHasLateDq) late_dq.start(dq);
+    steps.start_dqk(dk, rounded_gradients);
     wait_products<1>(dv, weights);
     steps.release_v();
-    if constexpr (decltype(has_late_dq)::kValue) {
+    if constexpr (kHasLateDq) {
       pin(dq);
       late_dq.add(dq);
     }
@@ -139,6 +47,7 @@ FMHAGEN_DEVICE void consume_keys(BwdSteps<Config>& steps) {
         step(Constant<false>{});
         while (steps.advance()) step(Constant<true>{});
         Fragment<kGroupRows> dq;
+        late_dq.take_over();
         late_dq.start(dq);
         wait_products<0>(dq);
         late_dq.add(dq);
@@ -147,11 +56,13 @@ FMHAGEN_DEVICE void consume_keys(BwdSteps<Config>& steps) {
         while (steps.advance());
       }
     });
-    if (!steps.sum_parts(dk, dv)) return;
-    steps.write_dv(dv);
-    steps.write_dqk(dk);
+    if (steps.sum_parts(dk, dv)) {
+      steps.write_dv(dv);
+      steps.write_dqk(dk);
+    }
+    if constexpr (kFused) late_dq.close_tile();
   });
-  if (kFused && elect_one()) wait_stores_done();
+  if constexpr (kFused) late_dq.close();
 }
 
 // The first group of Pass::wide_keys: weights and dv.

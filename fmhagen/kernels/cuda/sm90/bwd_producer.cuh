@@ -63,7 +63,8 @@ class BwdProducer {
     }
     const int number = (job.first_slot + job.rank) * shape.heads_kv + head;
     shared_.tile =
-        HeldTile{job.sequence, head, part, number, first, held, heads, blocks, steps, window};
+        HeldTile{job.sequence, head,   part,  number, params_.schedule.flat_head(job), first, held,
+                 heads,        blocks, steps, window};
     published.arrive();
     if (steps == 0) return;
 

@@ -7,8 +7,7 @@
 //   v_ring         the producer: dout and delta, or v      the consumers, after dv or dout.v
 //   handover_ring  fused: all consumers, score gradients   all consumers, after dq
 //                  wide_keys: the first group, weights     the second group
-//
-// A warp's dq goes through its own DqStage, which it reuses once a bulk reduction has read it.
+//   dq_rings       fused: one group, its share of dq      that group's sender, once TMA has read it
 #pragma once
 
 #include "cuda/common/block_lists.cuh"
@@ -57,14 +56,16 @@ struct BwdParams {
   HeadSplit split;  // with few KV heads, several blocks share a tile of keys
   float* partial_sums;
   int* partial_counters;
+  int* tiles_sent;  // by flat head; each consumer group counts a tile once its dq is in the sums
   BlockLists lists;
 };
 
 struct HeldTile {
   int sequence;  // negative once the work is done
   int head;
-  int part;    // of the HeadSplit
-  int number;  // the same in all parts
+  int part;       // of the HeadSplit
+  int number;     // the same in all parts
+  int flat_head;  // the schedule's
   int first_row;
   Rows rows;
   Range heads;   // of the streamed side
@@ -77,6 +78,12 @@ struct HeldTile {
 struct alignas(2 * sizeof(int)) ListedStep {
   int head;
   int visit;  // packed
+};
+
+// What a consumer group asks of the thread that sends its dq.
+struct alignas(2 * sizeof(int)) DqMessage {
+  enum Kind { send_share, count_tile, stop } kind;
+  int index;  // of the block of sums, or in BwdParams::tiles_sent
 };
 
 // The fp32 terms of each streamed query, which arrive with its q and its dout.
@@ -104,6 +111,11 @@ struct BwdShared {
   static constexpr bool kThreadsReleaseV = kHoldsKeys || kHasLists;
   static_assert(!kHoldsKeys || BackwardScratch::kPaddedRows % kBlock == 0);
 
+  // Without score policies or lists, the fused pass's consumers do not need all their registers.
+  static constexpr bool kHasSpareRegisters = kPass == Pass::fused && !kHasLists &&
+                                             !Config::Scoring::kHasBias &&
+                                             !Config::Scoring::kHasDerivative;
+
   // What one thread holds of the gradients.
   static constexpr int kGradientValues = (Config::kHeadDim + Config::kHeadDimV) / 2;
   using Partials = PartialSums<kPass == Pass::wide_keys ? Config::kHeadDim / 2 : kGradientValues>;
@@ -118,26 +130,30 @@ struct BwdShared {
   // What the warpgroups hand each other: score gradients for dq, or the weights that dk needs.
   using Handover = Either<kPass == Pass::fused || kPass == Pass::wide_keys,
                           SwizzledTile<kTileRows, kBlock>, Nothing>;
-  // A warp's share of dq, on its way to the sums.
-  using DqStage = Either<kPass == Pass::fused,
-                         float4[kDqColumns / BackwardScratch::kGroupColumns][kWarpSize], Nothing>;
+  // A group's share of dq on its way to the sums, laid out like a block of them.
+  using DqShare =
+      Either<kPass == Pass::fused,
+             float4[kGroupWarps][kDqColumns / BackwardScratch::kGroupColumns][kWarpSize], Nothing>;
 
   HeldQk held_qk;
   HeldV held_v;
   StreamedQk qk[Config::kQkStages];
   StreamedV v[Config::kVStages];
   Handover handover[kHandovers];
-  DqStage dq[kConsumerWarps];
+  DqShare dq[kBwdGroups];
   QueryTerms<Lse, Config::kQkStages, kBlock> lse;
   QueryTerms<float, Config::kVStages, kBlock> delta;
   HeldTile tile;
   ListedStep listed_steps[Config::kQkStages];
+  DqMessage dq_messages[kBwdGroups];
 
   Ring<1> tile_ring;
   Ring<1> held_ring;
   Ring<Config::kQkStages> qk_ring;
   Ring<Config::kVStages> v_ring;
   Ring<kHandovers> handover_ring;
+  Ring<1> dq_rings[kBwdGroups];
+  Barrier senders_stopped;
 
   // The streamed blocks that some held rows visit.
   static FMHAGEN_DEVICE BlockWalk<kBlock> walk(const Window& window, Range rows) {
@@ -152,6 +168,10 @@ struct BwdShared {
     qk_ring.init(1, kConsumerWarps);
     v_ring.init(1, kConsumerWarps * (kThreadsReleaseV ? kWarpSize : 1));
     handover_ring.init(kHandoverArrivals, kHandoverArrivals);
+    if constexpr (kPass == Pass::fused) {
+      for (Ring<1>& ring : dq_rings) ring.init(kGroupThreads, 1);
+      senders_stopped.init(kBwdGroups);
+    }
     fence_async_proxy();
   }
 };

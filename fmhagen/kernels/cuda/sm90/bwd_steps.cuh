@@ -30,6 +30,7 @@ class BwdSteps {
   const int warp_row;  // in the held tile
   uint32_t step = 0;   // counts on across tiles
   int sequence;
+  int flat_head;           // the schedule's
   BlockWalk<kBlock> walk;  // the tile's blocks, and which of them this warp must mask
   int head;
   int block;
@@ -56,6 +57,7 @@ class BwdSteps {
   FMHAGEN_DEVICE void holding_tile(Work work) {
     if (steps_left_ == 0) return;
     shared.held_ring.wait(held_count_);
+    if constexpr (kKeepsV) shared.held_v.load(kept_v_, warp_row, kSharedV);
     work();
     shared.held_ring.release_as_warp(held_count_++);
     __syncwarp();
@@ -77,7 +79,9 @@ class BwdSteps {
 
   FMHAGEN_DEVICE void start_scores(Scores& scores) {
     wait_qk();
-    start_held_product<Config::kHeadDim>(scores, shared.held_qk, streamed_qk());
+    begin_products();
+    multiply_held<Config::kHeadDim>(scores, shared.held_qk, streamed_qk());
+    commit_products();
     if constexpr (Shared::kHasLists) {
       const ListedStep listed = shared.listed_steps[shared.qk_ring.stage(step)];
       const Visit visit = Visit::unpack(warp_uniform(listed.visit));
@@ -88,7 +92,11 @@ class BwdSteps {
   // dout.v, the gradient of the weights.
   FMHAGEN_DEVICE void start_weight_gradients(Scores& gradients) {
     wait_v();
-    start_held_product<Config::kHeadDimV>(gradients, shared.held_v, streamed_v());
+    begin_products();
+    multiply_held<kSharedV>(gradients, shared.held_v, streamed_v());
+    if constexpr (kKeepsV)
+      multiply<T>(gradients, kept_v_, summing_columns(streamed_v(), 0, kSharedV), true);
+    commit_products();
   }
 
   // Gives the weights, rounded. `scores` is left with them times the policies' derivative.
@@ -161,6 +169,11 @@ class BwdSteps {
 
  private:
   static constexpr bool kOverlapsWeights = !Scoring::kHasBias && !Scoring::kHasDerivative;
+  // Steps of 64 queries are bound by shared memory, so the last columns of v stay in registers.
+  static constexpr int kKeptV = 32;
+  static constexpr bool kKeepsV = Shared::kHasSpareRegisters && kBlock == kGroupRows &&
+                                  Config::kHeadDimV > kKeptV&& Config::kHeadDimV % kKeptV == 0;
+  static constexpr int kSharedV = Config::kHeadDimV - (kKeepsV ? kKeptV : 0);
 
   FMHAGEN_DEVICE const auto& streamed_qk() const { return shared.qk[shared.qk_ring.stage(step)]; }
   FMHAGEN_DEVICE const auto& streamed_v() const { return shared.v[shared.v_ring.stage(step)]; }
@@ -180,6 +193,7 @@ class BwdSteps {
     held_rows_ = {warp_uniform(tile.rows.batch),
                   warp_uniform(tile.rows.start + tile.first_row + warp_row),
                   warp_uniform(tile.rows.length - tile.first_row - warp_row)};
+    flat_head = warp_uniform(tile.flat_head);
     part_ = warp_uniform(tile.part);
     tile_number_ = warp_uniform(tile.number);
     const int first = tile.first_row + warp_row;
@@ -211,12 +225,9 @@ class BwdSteps {
   }
 
   template <int Depth, class Held, class Streamed>
-  FMHAGEN_DEVICE void start_held_product(Scores& result, const Held& held,
-                                         const Streamed& streamed) {
-    begin_products();
+  FMHAGEN_DEVICE void multiply_held(Scores& result, const Held& held, const Streamed& streamed) {
     multiply<T, Depth>(result, summing_columns(held, warp_row / kGroupRows * kGroupRows),
                        summing_columns(streamed), false);
-    commit_products();
   }
 
   // A term of value i's query, which is a column if keys are held and else one of the thread's
@@ -237,6 +248,7 @@ class BwdSteps {
                values);
   }
 
+  PackedFragment<kKeptV> kept_v_;
   uint32_t held_count_ = 0;
   int steps_left_;  // in the tile
   BlockState state_ = BlockState::partial;

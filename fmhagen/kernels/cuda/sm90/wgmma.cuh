@@ -52,7 +52,7 @@ class SharedOperand {
   uint32_t low_;
 };
 
-// `row` is a multiple of 8 and `column` of 64.
+// `row` is a multiple of 8. `column` is one of 64, or of 16 if the product ends in that panel.
 template <class Tile>
 FMHAGEN_DEVICE SharedOperand<Tile, false> summing_columns(const Tile& tile, int row = 0,
                                                           int column = 0) {
