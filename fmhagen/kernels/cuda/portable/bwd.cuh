@@ -40,10 +40,6 @@ struct Backward {
   static_assert(kStages == 1 || kStages == 2);
   static_assert(!Scoring::kHasBlockStates || kMaskBlock % kBlockKeys == 0);
 
-  // dq's atomics go first, to run under the other products. With wide heads that spills registers,
-  // and with one stage dq is what hides the next loads.
-  static constexpr bool kDqFirst = kStages == 2 && kHeadDim < 256;
-
   using Walk = TileWalk<kBlockQueries, Scoring::kHasBlockStates>;
   // The widest heads leave room for so few scores that some warps have none to compute.
   static constexpr int kScoreParts =
@@ -159,7 +155,6 @@ struct Backward {
       if (keeps_order)
         semaphore_of(step).template acquire<kBlockKeys>(window, step.query, tile.first);
       __syncthreads();
-      if constexpr (kDqFirst) add_dq(step);
       if constexpr (kStages == 2) load_step(next, stage ^ 1, more);
       add_key_gradient<DvGrid>(dv, shared.weights, shared.dout[stage]);
       add_key_gradient<DkGrid>(dk, shared.gradients, shared.q[stage]);
@@ -167,7 +162,7 @@ struct Backward {
         __syncthreads();
         load_step(next, 0, more);
       }
-      if constexpr (!kDqFirst) add_dq(step);
+      add_dq(step);
       await_tiles();
       if (keeps_order) semaphore_of(step).release();
       step = next;
