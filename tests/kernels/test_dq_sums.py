@@ -21,6 +21,12 @@ def heads_for_waves(backend, tiles_of_a_head):
     return -(-WAVES * backend.multiprocessors // tiles_of_a_head)
 
 
+def assert_right_when_fused(case, memory):
+    with served() as names:
+        assert case.faults(memory) == []
+    assert any("_fused" in name for name in names)
+
+
 @pytest.mark.parametrize(
     ("dim", "features"),
     [
@@ -35,9 +41,7 @@ def test_every_head_is_complete_before_it_is_written(backend, memory, dim, featu
         dtype="bf16", backward=True, packed=True, hdim=dim, hdim_v=dim, heads=heads, heads_kv=heads,
         lengths_q=(150, 70, 9, 0), lengths_k=(270, 0, 140, 20), **features,
     )  # fmt: skip
-    with served() as names:
-        assert case.faults(memory) == []
-    assert any("_fused" in name for name in names)
+    assert_right_when_fused(case, memory)
 
 
 def test_queries_that_no_tile_visits_get_zeros_in_a_group_of_heads(backend, memory):
@@ -46,9 +50,7 @@ def test_queries_that_no_tile_visits_get_zeros_in_a_group_of_heads(backend, memo
         dtype="bf16", backward=True, packed=True, hdim=128, hdim_v=128, heads=2 * heads,
         heads_kv=heads, lengths_q=(LONG, 40), lengths_k=(130, 130), window=(-1, 0),
     )  # fmt: skip
-    with served() as names:
-        assert case.faults(memory) == []
-    assert any("_fused" in name for name in names)
+    assert_right_when_fused(case, memory)
 
 
 def test_malformed_offsets_leave_nobody_waiting(backend, memory):

@@ -19,7 +19,7 @@ namespace fmhagen::cuda::sm90 {
 
 constexpr int kBwdThreads = (kBwdGroups + 1) * kGroupThreads;
 
-// The first group's warps: the producer, a sender of dq for each consumer group, and its writer.
+// The first group's warps: the producer, a sender for each consumer group, and one that writes dq.
 template <class Config>
 FMHAGEN_DEVICE void assist(const BwdParams<typename Config::Scoring>& params,
                            BwdShared<Config>& shared, int warp) {

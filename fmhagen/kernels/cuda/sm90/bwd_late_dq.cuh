@@ -27,7 +27,7 @@ class LateDq {
     if (elect_one()) filled.arrive();
   }
 
-  // Waits for the last step's gradients. Their readers fence them, since a fence waits for the
+  // Waits for the previous step's gradients. Their readers fence them, since a fence waits for the
   // thread's own stores, and by now those are done.
   FMHAGEN_DEVICE void take_over() {
     shared_.handover_ring.wait(steps_.step - 1);

@@ -111,10 +111,9 @@ struct BwdShared {
   static constexpr bool kThreadsReleaseV = kHoldsKeys || kHasLists;
   static_assert(!kHoldsKeys || BackwardScratch::kPaddedRows % kBlock == 0);
 
-  // Without score policies or lists, the fused pass's consumers do not need all their registers.
-  static constexpr bool kHasSpareRegisters = kPass == Pass::fused && !kHasLists &&
-                                             !Config::Scoring::kHasBias &&
-                                             !Config::Scoring::kHasDerivative;
+  // The plain fused pass's consumers do not need all their registers. A bias comes with lists.
+  static constexpr bool kHasSpareRegisters =
+      kPass == Pass::fused && !kHasLists && !Config::Scoring::kHasDerivative;
 
   // What one thread holds of the gradients.
   static constexpr int kGradientValues = (Config::kHeadDim + Config::kHeadDimV) / 2;

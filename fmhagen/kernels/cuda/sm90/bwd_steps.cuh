@@ -172,7 +172,7 @@ class BwdSteps {
   // Steps of 64 queries are bound by shared memory, so the last columns of v stay in registers.
   static constexpr int kKeptV = 32;
   static constexpr bool kKeepsV = Shared::kHasSpareRegisters && kBlock == kGroupRows &&
-                                  Config::kHeadDimV > kKeptV&& Config::kHeadDimV % kKeptV == 0;
+                                  Config::kHeadDimV % kKeptV == 0 && Config::kHeadDimV > kKeptV;
   static constexpr int kSharedV = Config::kHeadDimV - (kKeepsV ? kKeptV : 0);
 
   FMHAGEN_DEVICE const auto& streamed_qk() const { return shared.qk[shared.qk_ring.stage(step)]; }
